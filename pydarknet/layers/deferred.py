@@ -1,0 +1,24 @@
+"""torch, imported on first use: reading a cfg should not cost the second that torch takes."""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+__all__ = ["F", "nn", "torch"]
+
+
+class _Deferred(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        value = getattr(importlib.import_module(self.__name__), name)
+        setattr(self, name, value)
+        return value
+
+
+if TYPE_CHECKING:
+    import torch
+    import torch.nn.functional as F
+    from torch import nn
+else:
+    torch, nn, F = map(_Deferred, ["torch", "torch.nn", "torch.nn.functional"])

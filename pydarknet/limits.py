@@ -1,0 +1,17 @@
+"""Bounds far above real use, checked before anything large is allocated."""
+
+from pydarknet.errors import DarknetError
+
+CFG_BYTES = 4_000_000
+LABEL_FILE_BYTES = 20_000_000
+TEXT_BYTES = 1_000_000_000
+LAYERS = 10_000
+PARAMETERS = 2_000_000_000
+ACTIVATION_BYTES = 32_000_000_000
+IMAGE_PIXELS = 400_000_000
+LABELS_PER_IMAGE = 100_000
+
+
+def enforce(where: object, amount: int, limit: int, unit: str) -> None:
+    if amount > limit:
+        raise DarknetError(f"{where}: {amount:,} {unit} is past the limit of {limit:,}.")

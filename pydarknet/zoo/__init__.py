@@ -1,0 +1,1 @@
+"""The stock architectures and the catalogue of official weights."""

@@ -1,0 +1,70 @@
+"""Writes cfg sections, keeping track of layer numbers so that architectures need not."""
+
+from typing import NamedTuple
+
+from pydarknet.cfg import format_value
+
+
+class Map(NamedTuple):
+    """A layer's output."""
+
+    layer: int
+    channels: int
+
+
+def section_text(kind: str, values: dict[str, object]) -> str:
+    lines = (f"{key.rstrip('_')}={format_value(value)}\n" for key, value in values.items())
+    return f"[{kind}]\n{''.join(lines)}"
+
+
+class Writer:
+    def __init__(self, activation: str = "leaky", cbn: bool = False) -> None:
+        self.activation, self.cbn = activation, cbn
+        self.paragraphs: list[str] = []
+        self.count = 0
+
+    def heading(self, title: str) -> None:
+        self.paragraphs.append(f"### {title}\n")
+
+    def add(self, kind: str, x: Map, channels: int | None = None, /, **values: object) -> Map:
+        """A section that reads `x`, after a route if `x` is not the previous layer."""
+        if x.layer != self.count - 1:
+            self.route(x)
+        return self._emit(kind, channels or x.channels, values)
+
+    def _emit(self, kind: str, channels: int, values: dict[str, object]) -> Map:
+        self.paragraphs.append(f"# {self.count}\n{section_text(kind, values)}")
+        self.count += 1
+        return Map(self.count - 1, channels)
+
+    def reference(self, x: Map) -> int:
+        """Near layers are easiest to read as offsets, far ones by number."""
+        return x.layer - self.count if self.count - x.layer < 12 else x.layer
+
+    def route(self, *maps: Map, **split: int) -> Map:
+        channels = sum(x.channels for x in maps) // split.get("groups", 1)
+        return self._emit("route", channels, {"layers": list(map(self.reference, maps)), **split})
+
+    def conv(self, x: Map, filters: int, size: int, stride: int = 1, **extra: object) -> Map:
+        """Convolution, batch norm and the current activation."""
+        norm = {"batch_normalize": 1, **({"cbn": 1} if self.cbn else {})}
+        shape = {"filters": filters, "size": size, "stride": stride, "pad": 1, **extra}
+        return self.add("convolutional", x, filters, **norm, **shape, activation=self.activation)
+
+    def bare_conv(self, x: Map, filters: int, activation: str, size: int = 1, **extra: int) -> Map:
+        """A convolution with a bias and no batch norm."""
+        shape = {"filters": filters, "size": size, "stride": 1, "pad": 1, **extra}
+        return self.add("convolutional", x, filters, **shape, activation=activation)
+
+    def shortcut(self, x: Map, *others: Map, activation: str = "linear") -> Map:
+        sources = list(map(self.reference, others))
+        return self.add("shortcut", x, from_=sources, activation=activation)
+
+    def gate(self, kind: str, gate: Map, x: Map, **extra: int) -> Map:
+        return self.add(kind, gate, x.channels, from_=self.reference(x), **extra)
+
+    def maxpool(self, x: Map, size: int = 2, stride: int = 2) -> Map:
+        return self.add("maxpool", x, size=size, stride=stride)
+
+    def upsample(self, x: Map) -> Map:
+        return self.add("upsample", x, stride=2)

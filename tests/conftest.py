@@ -1,0 +1,106 @@
+import importlib.util
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from pydarknet.cfg import Cfg
+from pydarknet.graph import Graph
+
+ROOT = Path(__file__).resolve().parents[1]
+SHARED = ROOT.parent / "shared"
+REFERENCE = SHARED / "reference"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop("needs the reference material in ../shared")
+    return SHARED
+
+
+def references(pattern):
+    """Parametrise over reference files. Without them, one case is left to skip or fail."""
+    paths = sorted(REFERENCE.glob(pattern)) or [REFERENCE / "absent"]
+    return [pytest.param(path, id=path.stem) for path in paths]
+
+
+@pytest.fixture(scope="session")
+def synth(shared):
+    spec = importlib.util.spec_from_file_location("synth", REFERENCE / "synth.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.fixture
+def recorded(synth, tmp_path):
+    """For a reference cfg, its record and its weights, which are deleted afterwards."""
+    weights = tmp_path / "recorded.weights"
+
+    def make(cfg):
+        record = json.loads(cfg.with_suffix(".json").read_text())
+        synth.write_weights(record, weights)
+        return record, weights
+
+    yield make
+    weights.unlink(missing_ok=True)
+
+
+@pytest.fixture(scope="session")
+def tiny(shared):
+    return shared / "models/yolov4-tiny.cfg", shared / "models/yolov4-tiny.weights"
+
+
+@pytest.fixture(scope="session")
+def dog(shared):
+    return shared / "data/photos/dog.jpg"
+
+
+@pytest.fixture(autouse=True)
+def scratch_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYDARKNET_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("PYDARKNET_MIRROR", (tmp_path / "no-mirror").as_uri())
+
+
+@pytest.fixture
+def cli(capfd):
+    """Run a command line in this process. Returns its output, after checking its exit status."""
+    from pydarknet.cli import main
+
+    def run(*arguments, status=0):
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        output = capfd.readouterr()
+        assert (stop.value.code or 0) == status, output.err
+        assert "Traceback" not in output.err
+        return output
+
+    return run
+
+
+def cfg_text(layers, net="width=32 height=32 channels=3"):
+    """A cfg from words: each becomes a line."""
+    return "\n".join(f"[net] {net} {layers}".split()) + "\n"
+
+
+def graph_of(layers, net="width=32 height=32 channels=3"):
+    return Graph(Cfg(cfg_text(layers, net), "test.cfg"))
+
+
+def random_network(graph, seed=0):
+    """A network in which no tensor has a value that could hide a mistake."""
+    from pydarknet.network import Network
+    from pydarknet.weights import Model
+
+    random, tensors = np.random.default_rng(seed), {}
+    for key, stored in graph.stored().items():
+        spread = 0.3 if stored.fill is not None else (3 / np.prod(stored.shape[1:])) ** 0.5
+        values = (stored.fill or 0) + random.uniform(-spread, spread, stored.shape)
+        tensors[key] = values.astype(np.float32)
+    return Network(Model(graph, tensors)).eval()
