@@ -1,11 +1,15 @@
 """Reading text and writing atomically, with errors that name the file."""
 
+import json
 import os
 import re
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+import platformdirs
 
 from pydarknet import limits
 from pydarknet.errors import DarknetError
@@ -24,6 +28,10 @@ _SIGNATURES = {
     rb"[\0-\x09]\0\0\0[\0-\x09]\0\0\0": "a .weights file",
     rb"(?m)(?s:.*)^(\xef\xbb\xbf)?\s*\[net(work)?\]": "a cfg",
 }
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("PYDARKNET_CACHE") or platformdirs.user_cache_dir("pydarknet"))
 
 
 def identify(start: bytes) -> str | None:
@@ -100,6 +108,48 @@ def atomic(path: PathLike) -> Iterator[Path]:
 def write_text(path: PathLike, text: str) -> None:
     with atomic(path) as partial:
         partial.write_bytes(text.encode("utf-8", "surrogateescape"))
+
+
+def refuse_different(path: Path, text: str) -> None:
+    """Stop if a file exists and says something else."""
+    if path.exists():
+        theirs, ours = (filled_lines(t) for t in (read_text(path, errors="surrogateescape"), text))
+        if [line for _, line in theirs] != [line for _, line in ours]:
+            raise DarknetError(f"{path} exists with other contents. Move it, or write elsewhere.")
+
+
+def write_unless_different(path: Path, text: str) -> None:
+    refuse_different(path, text)
+    if not path.exists():
+        write_text(path, text)
+
+
+@contextmanager
+def json_array(path: PathLike) -> Iterator[Callable[..., None]]:
+    """A function that streams items into a JSON array. `-` is standard output.
+
+    If the writer is interrupted, the array is closed and kept with the items so far.
+    """
+    separator, interruption = "\n", None
+
+    def write(*items: object) -> None:
+        nonlocal separator
+        for item in items:
+            text, separator = separator + json.dumps(item), ",\n"
+            file.write(text)
+
+    with ExitStack() as stack:
+        file = sys.stdout
+        if str(path) != "-":
+            file = stack.enter_context(open(stack.enter_context(atomic(path)), "w"))
+        file.write("[")
+        try:
+            yield write
+        except KeyboardInterrupt as error:
+            interruption = error
+        file.write("\n]\n")
+    if interruption:
+        raise interruption
 
 
 def refuse_overwriting(output: PathLike | None, *inputs: object) -> None:

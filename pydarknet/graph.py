@@ -65,6 +65,11 @@ class Graph:
     def flops(self) -> int:
         return sum(layer.flops() for layer in self.layers)
 
+    @property
+    def needs_pydarknet(self) -> bool:
+        """Whether it has sections or keys that C Darknet lacks."""
+        return any(layer.needs_pydarknet() for layer in self.layers)
+
     def stored(self, layers: int | None = None) -> dict[str, Stored]:
         """The tensors of the first `layers` layers in file order, keyed as `12.conv.weight`."""
         chosen = self.layers[:layers]

@@ -31,8 +31,8 @@ class Model:
     names: list[str] | None = None
     seen: int = 0
     version: Version = (0, 2, 5)
-    ranges: dict[int, tuple[float, float]] = field(default_factory=dict)
-    """For int8: the calibrated range of each layer's output."""
+    ranges: dict[int, list[list[float]]] = field(default_factory=dict)
+    """For int8: the least and greatest value of each channel that enters each convolution."""
     training: dict[str, Any] | None = None
     """In a checkpoint: what resuming needs besides the tensors."""
 

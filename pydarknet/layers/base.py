@@ -67,6 +67,8 @@ class Layer(keys.Settings):
     kind: ClassVar[str]
     native: ClassVar[bool] = True
     """Whether C Darknet has this section."""
+    is_map: ClassVar[bool] = True
+    """Whether the output is an NCHW map, which other layers can read."""
     untrained = keys.names("clip")
     refused: ClassVar[dict[str, str]] = dict.fromkeys(
         ["dontload", "dontloadscales"], "layers that skip their weights"
@@ -89,6 +91,8 @@ class Layer(keys.Settings):
         self.index = len(earlier)
         self.sources = self.connect()
         self.inputs = [earlier[source].shape if source >= 0 else image for source in self.sources]
+        if self.is_map and not all(earlier[i].is_map for i in self.sources if i >= 0):
+            raise self.error(f"[{self.kind}] reads a layer whose output is not a map.")
         self.owner = self.find_owner(earlier)
         self.shape = self.output_shape(*self.inputs)
         if min(self.shape) < 1:

@@ -45,18 +45,21 @@ class Softmax(Layer, names="softmax soft"):
     ignored = keys.names("noloss spatial")
     refused: ClassVar[dict[str, str]] = {**Layer.refused, "tree": "YOLO9000's class trees"}
 
+    is_map = False
+
     groups = keys.integer(1, least=1)
     temperature = keys.number(1.0, least=1e-6)
 
     def output_shape(self, source: Shape) -> Shape:
         if source.volume % self.groups:
             raise self.error(f"groups must divide the {source.volume} inputs.", "groups")
-        return source
+        return Shape(source.volume, 1, 1)
 
     def forward(self, block: Any, x: Tensor) -> Tensor:
         logits = x.reshape(x.shape[0], self.groups, -1) / self.temperature
-        return logits.softmax(-1).reshape(x.shape)
+        return logits.softmax(-1).flatten(1)
 
 
 class Cost(Layer, names="cost"):
     ignored = keys.names("type scale ratio")
+    is_map = False

@@ -118,9 +118,16 @@ class Region(Head, names="region"):
         return self.softmax  # Without it, a class value above 1 can lift a score past objectness.
 
     def activate(self, rows: Tensor) -> Tensor:
-        offset, extent, objectness, classes = rows.split([2, 2, 1, self.classes], -1)
+        box, objectness, classes = rows.split([4, 1, self.classes], -1)
         classes = classes.softmax(-1) if self.softmax else classes
-        return torch.cat([offset.sigmoid(), extent, objectness.sigmoid(), classes], -1)
+        return torch.cat([box, objectness.sigmoid(), classes], -1)
+
+    def forward(self, block: Any, x: Tensor) -> Tensor:
+        return self.activate(self.rows(x)).reshape(x.shape)  # Darknet leaves it in row order.
+
+    def geometry(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        offset, extent = super().geometry(rows)
+        return offset.sigmoid(), extent
 
     def anchor_units(self, grid: Size, size: Size) -> Size:
         return grid

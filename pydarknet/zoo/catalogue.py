@@ -7,8 +7,6 @@ import shlex
 from pathlib import Path
 from typing import NamedTuple
 
-import platformdirs
-
 from pydarknet import files
 from pydarknet.errors import DarknetError, suggest
 
@@ -78,9 +76,8 @@ def is_official(path: files.PathLike) -> bool:
 
 def cached(name: str) -> Path:
     """The weights in the user's cache, downloaded if they are not there yet."""
-    folder = Path(os.environ.get("PYDARKNET_CACHE") or platformdirs.user_cache_dir("pydarknet"))
-    path = folder / f"{name}.weights"
-    return path if path.exists() else download(name, folder)
+    path = files.cache_folder() / f"{name}.weights"
+    return path if path.exists() else download(name, path.parent)
 
 
 def download(name: str, folder: files.PathLike) -> Path:

@@ -1,0 +1,1 @@
+"""Data sets, their augmentation and their anchors."""

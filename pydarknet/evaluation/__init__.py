@@ -1,0 +1,1 @@
+"""Accuracy, as Darknet and COCO measure it."""

@@ -1,0 +1,1 @@
+"""Rewrites a copy of a network for speed."""

@@ -1,0 +1,90 @@
+"""The fast path: a network rewritten for inference on one device at one precision."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pydarknet.errors import DarknetError
+from pydarknet.layers.convolution import Convolutional
+from pydarknet.network import Network, Wiring
+from pydarknet.runtime import backend, cpu, onednn
+from pydarknet.runtime.cuda import Replay
+from pydarknet.runtime.folded import InFloat32, PortableConv, fold
+from pydarknet.runtime.rewrite import rewire
+from pydarknet.runtime.tuning import Chooser
+from pydarknet.weights import Model
+
+
+class Engine:
+    """Computes what `Network` does in eval mode, in float32 tensors that are the caller's own.
+
+    It takes the model's tensors away and frees them as it goes, without changing their values.
+    `results` are the layers to return. `brief` trades speed for a quicker start.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        device: backend.Device = None,
+        precision: str = "fp32",
+        *,
+        compile: bool = False,
+        brief: bool = False,
+        results: Sequence[int] | None = None,
+    ) -> None:
+        self.graph, self.device = model.graph, backend.choose_device(device)
+        self.precision, self.dtype = precision, backend.float_type(precision, self.device)
+        if precision == "int8" and not model.ranges:
+            raise DarknetError(
+                "int8 needs a calibration source of typical images, or a .pt converted with one."
+            )
+        self.kernels, self._chooser = None, None
+        if self.device.type == "cpu":
+            backend.keep_freed_memory()
+            if compile or precision == "int8" or not brief:
+                self.kernels = cpu.load_kernels(required=precision == "int8")
+            if onednn.available():
+                ranges = model.ranges if precision == "int8" else {}
+                self._chooser = Chooser(self.kernels, ranges, measure=compile)
+        with torch.no_grad():
+            self.wiring = self._rewrite(model, results or self.graph.results)
+        self._run: Callable[[Tensor], list[Tensor]] = self.wiring
+        if compile and not self._chooser:
+            self._run = torch.compile(self.wiring, dynamic=False)
+        if self.device.type == "cuda":
+            self._run = Replay(self._run, self.device)
+
+    @property
+    def batch(self) -> int:
+        """How many images to run at once. On a CPU, only small networks gain from more."""
+        work = 4e9 if self.device.type == "cpu" else 1e12
+        room = 2e9 // self.graph.activation_bytes
+        return int(max(1, min(8, room, work // max(self.graph.flops, 1))))
+
+    @torch.inference_mode()
+    def __call__(self, images: Tensor) -> list[Tensor]:
+        return [x.float() for x in self._run(images.to(self.device))]
+
+    def _rewrite(self, model: Model, wanted: Sequence[int]) -> Wiring:
+        blocks: list[Any] = list(Network(model).eval().blocks)
+        model.tensors = {}
+        sources, results = rewire(self.graph, wanted)
+        for index, block in enumerate(blocks):
+            # Rounding a head's input would move its boxes.
+            dtype = torch.float32 if index in results else self.dtype
+            blocks[index] = self._replace(block, dtype)
+        if self._chooser:
+            self._chooser.remember()
+        return Wiring(blocks, sources, results).to(self.device)
+
+    def _replace(self, block: Any, dtype: torch.dtype) -> nn.Module:
+        layer = block.layer
+        if isinstance(layer, Convolutional):
+            make = self._chooser.convolution if self._chooser else PortableConv
+            return make(layer, *fold(block), dtype)
+        if self.kernels and cpu.VectorMaxPool.accepts(layer):
+            return cpu.VectorMaxPool(layer, self.kernels)
+        return InFloat32(copy.deepcopy(block, {id(layer): layer})) if layer.stored() else block

@@ -1,0 +1,50 @@
+"""Rewires a graph for inference: layers that do nothing go, and sums join their convolutions."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from pydarknet.graph import Graph
+from pydarknet.layers import Layer
+from pydarknet.layers.convolution import Convolutional
+from pydarknet.layers.dropout import Dropout, Empty
+from pydarknet.layers.joins import Route, Shortcut
+
+
+def rewire(graph: Graph, results: Sequence[int]) -> tuple[list[list[int]], list[int]]:
+    """New sources for each layer, and new results. A convolution's second source is its residual."""
+    sources, results = [list(layer.sources) for layer in graph.layers], list(results)
+
+    def bypass(replacements: dict[int, int]) -> None:
+        for numbers in [*sources, results]:
+            numbers[:] = [replacements.get(number, number) for number in numbers]
+
+    origins: dict[int, int] = {}
+    for layer in filter(_passes_through, graph.layers):
+        origins[layer.index] = origins.get(layer.sources[0], layer.sources[0])
+        sources[layer.index].clear()
+    bypass(origins)
+
+    readers = Counter(number for numbers in [*sources, results] for number in numbers)
+    fused = {}
+    for layer in filter(_is_plain_sum, graph.layers):
+        earlier, later = sorted(sources[layer.index])
+        is_free = later >= 0 and isinstance(graph.layers[later], Convolutional)
+        if is_free and readers[later] == 1:
+            sources[later].append(earlier)
+            fused[layer.index] = later
+    bypass(fused)
+    return sources, results
+
+
+def _passes_through(layer: Layer) -> bool:
+    if isinstance(layer, Route):
+        return len(layer.sources) == layer.groups == 1
+    return isinstance(layer, Dropout | Empty)
+
+
+def _is_plain_sum(layer: Layer) -> bool:
+    return (
+        isinstance(layer, Shortcut)
+        and (layer.activation, layer.weights_type) == ("linear", "none")
+        and layer.inputs == [layer.shape] * 2
+    )

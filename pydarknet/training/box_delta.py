@@ -1,0 +1,52 @@
+"""Darknet's push on a box towards its truth.
+
+These are not the derivatives of the losses that they are named after. Darknet omits the chain
+rule back to the head's input, doubles the IoU term for width and height, flips a sign in the
+distance term, and leaves the aspect term unnormalised. Published cfgs are tuned to all of that.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from pydarknet.boxes import area, hull, overlap, squared_length, to_corners
+
+
+def overlap_delta(kind: str, box: Tensor, truth: Tensor) -> Tensor:
+    """For centred boxes, the push on x, y, w and h under iou, giou, diou or ciou."""
+    ours, theirs = to_corners(box), to_corners(truth)
+    extent, shared, around = box[:, 2:], overlap(ours, theirs), hull(ours, theirs)
+    inside = area(shared)[:, None]  # Signed: Darknet does not clamp it.
+    union = (area(extent) + area(truth[:, 2:]))[:, None] - inside
+
+    # Per edge, in the order left, top, right, bottom.
+    outwards = torch.cat([-torch.ones_like(extent), torch.ones_like(extent)], 1)
+    beyond = outwards * (ours - theirs)
+
+    def across(sides: Tensor) -> Tensor:
+        """How an area changes as each edge moves: by the other axis's side."""
+        return outwards * sides.flip(1).repeat(1, 2)
+
+    d_inside = across(shared) * (beyond < 0)
+    d_union = across(extent) - d_inside
+    edges = torch.where(union > 0, (union * d_inside - inside * d_union) / union**2, 0)
+    if kind != "iou":
+        edges = torch.where((shared > 0).all(1, keepdim=True), edges, 0)
+    if kind == "giou":
+        whole = area(around)[:, None]
+        edges = edges + (whole * d_union - union * across(around) * (beyond > 0)) / whole**2
+    move, grow = edges[:, 2:] + edges[:, :2], edges[:, 2:] - edges[:, :2]
+
+    if kind in ("diou", "ciou"):
+        gap, diagonal = truth[:, :2] - box[:, :2], squared_length(around)[:, None]
+        near, far = (beyond > 0).float().chunk(2, 1)
+        pull = around * squared_length(gap)[:, None] / diagonal**2
+        move = move + 2 * gap / diagonal - 2 * pull * (far - near)
+        grow = grow + pull * (far + near)
+    if kind == "ciou":
+        angle = torch.atan(truth[:, 2:3] / truth[:, 3:]) - torch.atan(box[:, 2:3] / box[:, 3:])
+        mismatch = 4 * angle**2 / math.pi**2
+        weight = mismatch / (1 - inside / union + mismatch + 1e-6)
+        grow = grow + 8 * weight * angle / math.pi**2 * torch.cat([box[:, 3:], -box[:, 2:3]], 1)
+    return torch.cat([move, grow], 1)

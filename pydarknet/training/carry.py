@@ -1,0 +1,189 @@
+"""Carrying weights over to a network with other classes, other anchors or more layers."""
+
+import logging
+import math
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from pydarknet.graph import Graph
+from pydarknet.layers import Layer
+from pydarknet.layers.convolution import Convolutional
+from pydarknet.layers.heads import Head
+from pydarknet.layers.joins import Join, Route, Sam, Shortcut
+from pydarknet.layers.pooling import MaxPool
+from pydarknet.network import Network
+from pydarknet.weights import Model
+
+log = logging.getLogger(__name__)
+Tensors = dict[str, np.ndarray]
+_OPEN_GATE = 5.0
+"""The logit of a new gate: open to 99.3%, yet still able to learn."""
+
+
+def carry_over(source: Model | None, graph: Graph, names: Sequence[str]) -> Model:
+    """Starting values for `graph`: the source's where it has a counterpart, else new ones."""
+    tensors = Network(Model(graph)).model().tensors
+    predictors = {head.index - 1: head for head in graph.heads}
+    for index, head in predictors.items():
+        _set_priors(tensors, index, head)
+    if source is None:
+        log.info("No weights were given, so every layer starts at random.")
+        return Model(graph, tensors, list(names))
+
+    pairs, carried = counterparts(source.graph, graph), set()
+    for index in sorted(index for index in pairs if pairs[index] < source.layers_held):
+        theirs = source.graph.layers[pairs[index]]
+        values = {s.name: source.tensors[f"{theirs.index}.{s.name}"] for s in theirs.stored()}
+        if index in predictors:
+            rows = _matching_rows(source, theirs.index, predictors[index], names)
+            values = {
+                name: _with_rows(tensors[f"{index}.{name}"], array, rows)
+                for name, array in values.items()
+            }
+        elif index == 0 and isinstance(theirs, Convolutional):
+            values["conv.weight"] = _for_channels(values["conv.weight"], graph.image.channels)
+        if all(tensors[f"{index}.{name}"].shape == array.shape for name, array in values.items()):
+            tensors.update({f"{index}.{name}": array for name, array in values.items()})
+            carried.add(index)
+    new = [layer for layer in graph.layers if layer.stored() and layer.index not in carried]
+    _start_as_identity(tensors, graph, {layer.index for layer in new} - set(pairs))
+    _report(source, graph, names, len(carried), new)
+    return Model(graph, tensors, list(names))
+
+
+def counterparts(source: Graph, target: Graph) -> dict[int, int]:
+    """For target layers that hold tensors, the source layer that plays the same part.
+
+    It is the common subsequence with the most parameters, taking earlier layers first.
+    """
+    theirs, ours = _signatures(source), _signatures(target)
+    old, new = list(theirs), list(ours)
+    worth = [[0] * (len(old) + 1) for _ in range(len(new) + 1)]
+
+    def paired(i: int, j: int) -> int:
+        if ours[new[i]] != theirs[old[j]]:
+            return -1
+        return worth[i + 1][j + 1] + sum(s.count for s in target.layers[new[i]].stored())
+
+    for i in reversed(range(len(new))):
+        for j in reversed(range(len(old))):
+            worth[i][j] = max(worth[i + 1][j], worth[i][j + 1], paired(i, j))
+    pairs, i, j = {}, 0, 0
+    while i < len(new) and j < len(old):
+        if worth[i][j] == paired(i, j):
+            pairs[new[i]], i, j = old[j], i + 1, j + 1
+        else:
+            i, j = (i + 1, j) if worth[i][j] == worth[i + 1][j] else (i, j + 1)
+    return pairs
+
+
+def _signatures(graph: Graph) -> dict[int, Hashable]:
+    """What must agree for two layers to be counterparts, whatever the input size."""
+    joins = [layer for layer in graph.layers if isinstance(layer, Join)]
+    predictors, signatures = set(graph.results), dict[int, Hashable]()
+    for layer in (layer for layer in graph.layers if layer.stored()):
+        shapes: Hashable = tuple((s.name, s.shape) for s in layer.stored())
+        if layer.index in predictors and graph.heads:
+            shapes = tuple((s.name, s.shape[1:]) for s in layer.stored())
+        elif layer.index == 0:
+            shapes = tuple((s.name, s.shape[:1], s.shape[2:]) for s in layer.stored())
+        inside = {j.kind for j in joins if min(j.sources) < layer.index < j.index}
+        is_global = layer.shape[1:] == (1, 1) and graph.image.width > 32
+        stride = 0 if is_global else round(math.log2(graph.image.width / layer.shape.width))
+        signatures[layer.index] = shapes, stride, frozenset(inside)
+    return signatures
+
+
+def _set_priors(tensors: Tensors, index: int, head: Head) -> None:
+    """Objects are rare and classes are alike. From even odds, the first steps can diverge."""
+    if (bias := tensors.get(f"{index}.conv.bias")) is not None:
+        rows = bias.reshape(-1, head.fields)
+        rows[:, head.box_fields] = math.log(0.01 / 0.99)
+        rows[:, head.box_fields + 1 :] = -math.log(max(head.classes - 1, 0.25))
+        tensors[f"{index}.conv.weight"] *= 0.1
+
+
+def _matching_rows(source: Model, index: int, head: Head, names: Sequence[str]) -> list[int | None]:
+    """For each filter of a head's convolution, the source's filter with the same meaning."""
+    theirs = source.graph.layers[min(index + 1, len(source.graph.layers) - 1)]
+    if not isinstance(theirs, Head) or (theirs.kind, theirs.logistic) != (head.kind, head.logistic):
+        return [None] * head.shape.channels
+    slots = list(range(len(head.slots)))
+    if len(theirs.slots) != len(slots):
+        old, new = (np.log(np.take(h.all_anchors, h.slots, 0) + 1e-9) for h in (theirs, head))
+        slots = abs(new[:, None] - old).sum(2).argmin(1).tolist()
+    first = head.box_fields + 1
+    fields = [*range(first), *(c if c is None else first + c for c in _classes(source, names))]
+    return [f if f is None else slot * theirs.fields + f for slot in slots for f in fields]
+
+
+def _classes(source: Model, names: Sequence[str]) -> list[int | None]:
+    """The source's class of each name. With as many classes, a renamed one keeps its place."""
+    old, new = ([name.casefold() for name in each] for each in (source.names or (), names))
+    numbers = {name: number for number, name in enumerate(old)}
+    taken = {numbers.get(name) for name in new}
+    same_count = source.graph.classes == len(new)
+    if same_count and old == new:
+        return list(range(len(new)))
+    return [
+        numbers.get(name, number if same_count and number not in taken else None)
+        for number, name in enumerate(new)
+    ]
+
+
+def _with_rows(fresh: np.ndarray, old: np.ndarray, rows: Sequence[int | None]) -> np.ndarray:
+    return np.stack([fresh[i] if row is None else old[row] for i, row in enumerate(rows)])
+
+
+def _for_channels(kernel: np.ndarray, channels: int) -> np.ndarray:
+    """A first kernel that answers a grey picture as before, and ignores channels that are new."""
+    if channels == 1:
+        return kernel.sum(1, keepdims=True)
+    if kernel.shape[1] == 1:
+        return kernel.repeat(channels, 1) / channels
+    return np.pad(kernel[:, :channels], [(0, 0), (0, max(channels - kernel.shape[1], 0))] + [(0, 0)] * 2)
+
+
+def _start_as_identity(tensors: Tensors, graph: Graph, inserted: set[int]) -> None:
+    """Open new gates, silence new residual branches, and let new SPP blocks pass their input."""
+    layers = graph.layers
+    for layer in layers:
+        if isinstance(layer, Sam):
+            gate = layers[layer.sources[0]]
+            terms = [layers[i] for i in gate.sources] if isinstance(gate, Shortcut) else [gate]
+            for term in terms:
+                if term.index in inserted and f"{term.index}.conv.bias" in tensors:
+                    tensors[f"{term.index}.conv.weight"][:] = 0
+                    tensors[f"{term.index}.conv.bias"][:] = _OPEN_GATE / len(terms)
+        elif isinstance(layer, Shortcut):
+            branch = reversed(range(min(layer.sources) + 1, layer.index))
+            last = next((i for i in branch if f"{i}.norm.weight" in tensors), None)
+            if last in inserted:
+                tensors[f"{last}.norm.weight"][:] = 0
+        elif layer.index in inserted and _ends_spp(layer, layers):
+            kernel = tensors[f"{layer.index}.conv.weight"]
+            kernel[:] = 0
+            kernel[:, -len(kernel) :, 0, 0] = np.eye(len(kernel))
+
+
+def _ends_spp(layer: Layer, layers: Sequence[Layer]) -> bool:
+    route = layers[layer.index - 1]
+    return (
+        isinstance(layer, Convolutional)
+        and isinstance(route, Route)
+        and isinstance(layers[route.sources[0]], MaxPool)
+        and (layer.size, layer.groups, layer.filters) == (1, 1, route.inputs[-1].channels)
+    )
+
+
+def _report(
+    source: Model, graph: Graph, names: Sequence[str], carried: int, new: Sequence[Layer]
+) -> None:
+    share = 1 - sum(s.count for layer in new for s in layer.stored()) / graph.parameters
+    fresh = f" New layers: {', '.join(str(layer.index) for layer in new)}." if new else ""
+    log.info(f"Carried over {carried} of {carried + len(new)} layers with weights, {share:.1%} by size.{fresh}")
+    classes = _classes(source, names)
+    if source.layers_held == len(source.graph.layers) and classes != list(range(source.graph.classes)):
+        kept = sum(number is not None for number in classes)
+        log.info(f"The heads keep their box and objectness rows, and {kept} of {len(names)} class rows.")

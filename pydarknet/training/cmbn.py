@@ -1,0 +1,79 @@
+"""Cross mini-batch normalisation (`cbn=1`): statistics gathered over an iteration so far."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pydarknet.layers.convolution import Convolutional
+from pydarknet.network import Network
+
+
+class CmBN(nn.Module):
+    """Takes the place of a batch norm, and shares its tensors."""
+
+    running_mean: Tensor
+    running_var: Tensor
+    totals: Tensor
+
+    def __init__(self, norm: Any) -> None:
+        super().__init__()
+        self.weight, self.bias = norm.weight, norm.bias
+        self.eps, self.momentum = norm.eps, norm.momentum
+        self.register_buffer("running_mean", norm.running_mean)
+        self.register_buffer("running_var", norm.running_var)
+        # Sums of the means and of the mean squares, and the number of mini-batches in them.
+        self.register_buffer("totals", norm.running_mean.new_zeros(3, len(norm.weight)), False)
+
+    def restart(self) -> None:
+        self.totals.zero_()
+
+    def forward(self, x: Tensor) -> Tensor:
+        mean, variance = self._gather(x) if self.training else (self.running_mean, self.running_var)
+        if not self.training:
+            return F.batch_norm(x, mean, variance, self.weight, self.bias, eps=self.eps)
+        return _Normalize.apply(x, mean, variance, self.weight, self.bias, self.eps)
+
+    @torch.no_grad()
+    def _gather(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        x, count = x.float(), x.numel() // x.shape[1]
+        mean = x.mean((0, 2, 3))
+        square = torch.maximum(x.square().sum((0, 2, 3)) / max(count - 1, 1), mean**2)
+        self.totals += torch.stack([mean, square, torch.ones_like(mean)])
+        mean, square = self.totals[:2] / self.totals[2]
+        variance = (square - mean**2).clamp(min=0)
+        self.running_mean.lerp_(mean, self.momentum)
+        self.running_var.lerp_(variance, self.momentum)
+        return mean, variance
+
+
+class _Normalize(torch.autograd.Function):
+    """Backward is batch norm's own, as if the given statistics were this mini-batch's."""
+
+    @staticmethod
+    def forward(
+        context: Any, x: Tensor, mean: Tensor, variance: Tensor, scale: Tensor, bias: Tensor, eps: float
+    ) -> Tensor:
+        context.save_for_backward(x, mean, (variance + eps).rsqrt(), scale)
+        return F.batch_norm(x, mean, variance, scale, bias, eps=eps)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        x, *per_channel = context.saved_tensors
+        mean, inverse, scale = (values[:, None, None] for values in per_channel)
+        normal, gradient, count = (x - mean) * inverse, gradient.float(), x.numel() // x.shape[1]
+        d_bias, d_scale = (g.sum((0, 2, 3), keepdim=True) for g in (gradient, gradient * normal))
+        d_x = scale * inverse * (gradient - (d_bias + normal * d_scale) / count)
+        return d_x.to(x.dtype), None, None, d_scale.flatten(), d_bias.flatten(), None
+
+
+def install(network: Network) -> list[CmBN]:
+    """Swap CmBN in wherever the cfg asks for it."""
+    installed, blocks = [], list[Any](network.blocks)
+    for block in blocks:
+        layer = block.layer
+        if isinstance(layer, Convolutional) and (layer.cbn or layer.batch_normalize == 2):
+            block.norm = CmBN(block.norm)
+            installed.append(block.norm)
+    return installed
