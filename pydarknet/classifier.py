@@ -43,4 +43,6 @@ class Classifier(Predictor):
         """The likeliest classes, best first."""
         batch, _ = self.prepare([to_pixels(image, self.graph.image.channels, rgb)])
         scores, ids = self.engine(batch)[0].flatten().topk(min(top, self.graph.classes))
-        return [Guess(self.names[i], s, i) for s, i in zip(scores.tolist(), ids.tolist(), strict=True)]
+        return [
+            Guess(self.names[i], s, i) for s, i in zip(scores.tolist(), ids.tolist(), strict=True)
+        ]

@@ -70,6 +70,10 @@ class Detections:
         precedence = None if self.precedence is None else self.precedence[rows]
         return replace(self, boxes=boxes, scores=scores, class_ids=class_ids, precedence=precedence)
 
+    def clipped(self) -> "Detections":
+        """With the boxes cut to the image."""
+        return replace(self, boxes=self.boxes.clip(0, np.float32(self.size * 2)))
+
     def summary(self) -> str:
         counts = Counter(self.names).most_common()
         return ", ".join(f"{count} {name}" for name, count in counts) or "nothing"

@@ -58,6 +58,7 @@ class Detector(Predictor):
         self.tile = graph.size if tile is True else parse_size(tile) if tile else None
         if self.tile and min(self.tile) < tiling.SMALLEST:
             raise DarknetError(f"A tile is at least {tiling.SMALLEST} pixels on each side.")
+        self.distance_power = graph.heads[-1].distance_power
         self.nms_in_pixels = False
         """Darknet's `valid` command measures the distance between boxes in pixels."""
         super().__init__(model, **options)
@@ -80,7 +81,9 @@ class Detector(Predictor):
     @overload
     def __call__(self, images: Picture, *, rgb: bool = False) -> Detections: ...
     @overload
-    def __call__(self, images: list[Any] | tuple[Any, ...], *, rgb: bool = False) -> list[Detections]: ...
+    def __call__(
+        self, images: list[Any] | tuple[Any, ...], *, rgb: bool = False
+    ) -> list[Detections]: ...
     def __call__(self, images: Any, *, rgb: bool = False) -> Any:
         """Detect in a path, a PIL image or a uint8 BGR array (RGB with `rgb`), or in a list."""
         channels = self.graph.image.channels
@@ -114,7 +117,7 @@ class Detector(Predictor):
         owners, boxes, scores, ids, precedence = candidates
         boxes = to_corners(restore(boxes, owners, fits))
         pixels = boxes * boxes.new_tensor([size_of(image) * 2 for image in images])[owners]
-        groups, power = owners * self.graph.classes + ids, self.graph.heads[-1].distance_power
+        groups, power = owners * self.graph.classes + ids, self.distance_power
         kept = nms(pixels if self.nms_in_pixels else boxes, scores, groups, self.nms, power)
         parts = owners, pixels, scores, ids, precedence
         owner, *columns = (part[kept].cpu().numpy() for part in parts)

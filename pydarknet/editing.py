@@ -44,7 +44,7 @@ def deal_anchors(total: int, heads: int, counts: Sequence[int] | None = None) ->
 def with_anchors(graph: Graph, anchors: Anchors, counts: Sequence[int] | None = None) -> Cfg:
     """Set anchors, given in network pixels, with the masks and filters that they need."""
     heads = sorted(_heads(graph), key=lambda head: -head.shape.width)
-    current = [len(head.slots) for head in heads]
+    current = graph.anchors_per_head
     counts = counts or (current if sum(current) == len(anchors) else None)
     anchors = sorted(anchors, key=lambda anchor: anchor[0] * anchor[1])
     changes: Changes = {}

@@ -54,7 +54,7 @@ class Graph:
 
     @property
     def parameters(self) -> int:
-        return sum(stored.count for stored in self.stored().values())
+        return sum(layer.parameters for layer in self.layers)
 
     @property
     def activation_bytes(self) -> int:
@@ -127,6 +127,11 @@ class Graph:
                 (w * across, h * down) for w, h in map(head.all_anchors.__getitem__, head.slots)
             ]
         return sorted(set(found), key=lambda anchor: anchor[0] * anchor[1])
+
+    @property
+    def anchors_per_head(self) -> list[int]:
+        """Finest head first."""
+        return [len(head.slots) for head in sorted(self.heads, key=lambda h: -h.shape.width)]
 
     def _place(self, kinds: list[type[Layer]], size: Size) -> list[Layer]:
         layers: list[Layer] = []

@@ -41,7 +41,9 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
 def fitter(graph: Graph, letterbox: bool | None = None) -> Fitter:
     if not graph.heads:
         return Fit.crop
-    return Fit.letterbox if (graph.net.letter_box if letterbox is None else letterbox) else Fit.stretch
+    return (
+        Fit.letterbox if (graph.net.letter_box if letterbox is None else letterbox) else Fit.stretch
+    )
 
 
 def calibrate(model: Model, source: sources.Sources, letterbox: bool | None = None) -> None:

@@ -2,12 +2,9 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 import numpy as np
-import torch
 
-from pydarknet.boxes import area, intersection, iou, neighbours, nms, sides, survivors
 from pydarknet.detections import Detections
 from pydarknet.layers import Size
 

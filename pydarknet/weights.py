@@ -150,7 +150,7 @@ class WeightsFile:
         return Model(graph, tensors, seen=self.seen, version=self.version)
 
     def _ends(self, graph: Graph) -> list[int]:
-        sizes = (4 * sum(stored.count for stored in layer.stored()) for layer in graph.layers)
+        sizes = (4 * layer.parameters for layer in graph.layers)
         return [self.header_bytes + end for end in itertools.accumulate(sizes)]
 
 

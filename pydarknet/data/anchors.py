@@ -1,11 +1,13 @@
 """Anchors from the sizes of a data set's boxes."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pydarknet import files
 from pydarknet.boxes import shape_iou
 from pydarknet.data.datafile import DataFile
 from pydarknet.data.dataset import Dataset
@@ -97,3 +99,17 @@ def _settle(boxes: Tensor, centres: Tensor, rounds: int) -> Tensor:
         if torch.allclose(previous, centres, rtol=1e-3):
             break
     return centres
+
+
+def plot(extents: np.ndarray, sets: Mapping[str, Anchors], path: files.PathLike) -> None:
+    from pydarknet.charts import chart
+
+    with chart(path, f"{len(extents):,} boxes and their anchors", (6, 6)) as axes:
+        shown = extents[:: len(extents) // _SAMPLE + 1]
+        axes.scatter(*shown.T, s=5, color="0.5", alpha=0.3, linewidths=0, label="boxes")
+        for (name, anchors), marker in zip(sets.items(), "Xo", strict=False):
+            axes.scatter(
+                *np.transpose(anchors), s=90, marker=marker, edgecolors="white", label=name
+            )
+        axes.set(xlabel="width in network pixels", ylabel="height", xlim=0, ylim=0)
+        axes.legend()

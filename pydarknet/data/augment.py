@@ -133,7 +133,9 @@ class Augmenter:
                 (pixels, boxes), padding = self.single((inner_x, inner_y))
                 dx = _shift(left, right, width, padding[inner_x])
                 dy = _shift(top, bottom, height, padding[inner_y])
-                canvas[top:bottom, left:right] = pixels[top + dy : bottom + dy, left + dx : right + dx]
+                canvas[top:bottom, left:right] = pixels[
+                    top + dy : bottom + dy, left + dx : right + dx
+                ]
                 tile = left, top, right, bottom
                 boxes = boxes - [dx, dy, dx, dy, 0]
                 inside = clip(boxes, tile)

@@ -61,6 +61,11 @@ class DataFile:
             )
         return found
 
+    def own_files(self) -> list[Path]:
+        """This file and those that it names, which no output may replace."""
+        entries = (self._entries[k] for k in ("train", "valid", "names", "difficult") if k in self)
+        return [self.path, *(files.locate(value, self.path, line) for value, line in entries)]
+
     def names(self) -> list[str] | None:
         if "names" not in self:
             return None

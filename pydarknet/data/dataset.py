@@ -94,6 +94,7 @@ class Dataset:
     def extents(self, size: Size, letterbox: bool) -> np.ndarray:
         """Each box's width and height in the pixels of a network's input."""
         spans = np.array([sample.size if letterbox else size for sample in self.samples], float)
+        spans = spans.reshape(-1, 2)
         spans *= (size / spans).min(1, keepdims=True)
         counts = [len(sample.labels) for sample in self.samples]
         return self.labels[:, 3:] * np.repeat(spans, counts, 0)

@@ -9,7 +9,6 @@ import numpy as np
 
 from pydarknet.detections import Detections
 from pydarknet.errors import import_extra
-from pydarknet.evaluation.results import clipped
 
 _METRICS = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large")
 
@@ -24,7 +23,7 @@ class CocoTally:
         self._found: list[np.ndarray] = []
 
     def add(self, found: Detections, labels: np.ndarray) -> None:
-        image, boxes = len(self._found), clipped(found)
+        image, boxes = len(self._found), found.clipped().boxes
         columns = np.full(len(found), image), boxes[:, :2], boxes[:, 2:] - boxes[:, :2]
         self._found.append(np.column_stack([*columns, found.scores, found.class_ids]))
         for class_id, x, y, w, h in (labels * (1, *found.size * 2)).tolist():

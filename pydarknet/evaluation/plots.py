@@ -18,7 +18,9 @@ def draw(report: Report, folder: Path) -> None:
 
 def _curves(report: Report, present: list[int], folder: Path) -> None:
     recall = np.linspace(0, 1, 101)
-    with chart(folder / "precision_recall.png", f"Precision and recall at IoU {report.iou:g}") as axes:
+    with chart(
+        folder / "precision_recall.png", f"Precision and recall at IoU {report.iou:g}"
+    ) as axes:
         lines, labels = [], []
         for each in map(report.classes.__getitem__, present[:_NAMED_CURVES]):
             lines += axes.plot(recall, each.curve, linewidth=1.2)

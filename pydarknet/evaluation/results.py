@@ -14,10 +14,6 @@ from pydarknet.errors import DarknetError
 _COCO_IDS = [n for n in range(1, 91) if n not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
 
 
-def clipped(found: Detections) -> np.ndarray:
-    return found.boxes.astype(float).clip(0, found.size * 2)
-
-
 def image_ids(paths: Iterable[Path]) -> dict[str, int | str]:
     """The number that ends each file's name, if all have their own. Otherwise the names."""
     stems = {str(path): path.stem for path in paths}
@@ -33,7 +29,7 @@ def coco_entries(found: Detections, image_id: int | str) -> list[dict[str, Any]]
     """A model of 80 classes gets COCO's category numbers. Others count from 1."""
     classes = len(found.class_names)
     categories = _COCO_IDS if classes == len(_COCO_IDS) else range(1, classes + 1)
-    near, far = np.split(clipped(found), 2, 1)
+    near, far = np.split(found.clipped().boxes.astype(float), 2, 1)
     boxes = np.hstack([near, far - near]).round(2).tolist()
     return [
         {"image_id": image_id, "category_id": categories[i], "bbox": box, "score": round(score, 6)}
@@ -41,7 +37,9 @@ def coco_entries(found: Detections, image_id: int | str) -> list[dict[str, Any]]
     ]
 
 
-def write_voc(results: Iterable[Detections], names: Sequence[str], folder: Path) -> None:
+def write_voc(
+    results: Iterable[Detections], names: Sequence[str], folder: Path, prefix: str
+) -> None:
     """One file per class, with a line per box in pixels counted from 1."""
     stems = [re.sub(r'[\\/:*?"<>|\0]', "_", name) for name in names]
     if len(set(stems)) < len(stems):
@@ -53,4 +51,4 @@ def write_voc(results: Iterable[Detections], names: Sequence[str], folder: Path)
             numbers = " ".join(f"{number:f}" for number in (score, *box))
             lines[class_id].append(f"{Path(str(found.source)).stem} {numbers}\n")
     for stem, text in zip(stems, lines, strict=True):
-        files.write_text(folder / f"comp4_det_test_{stem}.txt", "".join(text))
+        files.write_text(folder / f"{prefix}{stem}.txt", "".join(text))

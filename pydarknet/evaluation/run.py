@@ -85,7 +85,9 @@ def evaluate(
     Other options are those of `Detector.load`.
     """
     data_file = DataFile(data)
-    files.refuse_overwriting(results, data, model, weights, data_file.file("valid"))
+    files.refuse_overwriting(
+        results, model, weights, data_file.file("valid"), *data_file.own_files()
+    )
     if isinstance(model, Detector) and (options or weights):
         raise DarknetError("A Detector has its options already: give them when it is loaded.")
     if isinstance(model, Network):

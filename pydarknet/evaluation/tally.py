@@ -34,7 +34,11 @@ class Tally:
         overlap, truth = _best_truth(found, labels)
         matched = overlap > self.iou
         entries = np.zeros(len(found), _ENTRY)
-        entries["score"], entries["class_id"], entries["iou"] = found.scores, found.class_ids, overlap
+        entries["score"], entries["class_id"], entries["iou"] = (
+            found.scores,
+            found.class_ids,
+            overlap,
+        )
         # Later claimants of a truth are false, and do not fall back to another truth.
         entries["hit"][_first_claims(truth, matched)] = True
         listed = np.argsort(-(found.scores if found.precedence is None else found.precedence))

@@ -113,6 +113,10 @@ class Layer(keys.Settings):
         """This layer's tensors, in the order of a .weights file."""
         return []
 
+    @property
+    def parameters(self) -> int:
+        return sum(stored.count for stored in self.stored())
+
     def parts(self) -> dict[str, Any]:
         """The submodules and parameters that hold the stored tensors."""
         return {}

@@ -31,6 +31,9 @@ class Head(Layer):
     resize = keys.number(1.0, least=0.01)
     random = keys.number(0.0)
     max = keys.integer(200, least=1)
+    thresh = keys.number(0.2)
+    """Like `nms_threshold`, only OpenCV reads it when detecting, and so only `pydarknet.dnn`."""
+    nms_threshold = keys.number(0.0)
 
     @property
     def fields(self) -> int:
@@ -105,11 +108,13 @@ class Head(Layer):
 class Region(Head, names="region"):
     ignored = keys.names(
         "bias_match rescore object_scale noobject_scale class_scale coord_scale mask_scale "
-        "absolute thresh log sqrt focal_loss map"
+        "absolute log sqrt focal_loss map"
     )
     refused: ClassVar[dict[str, str]] = {**Layer.refused, "tree": "YOLO9000's class trees"}
 
     softmax = keys.flag()
+    thresh = keys.number(0.001)
+    nms_threshold = keys.number(0.4)
     coords = keys.number(4, least=4, most=4)
     classfix = keys.integer(0)
 
@@ -173,8 +178,7 @@ class MaskedHead(Head):
 
 class Yolo(MaskedHead, names="yolo"):
     ignored = MaskedHead.ignored | keys.names(
-        "track_history_size sim_thresh dets_for_track dets_for_show track_ciou_norm "
-        "embedding_layer thresh nms_threshold"
+        "track_history_size sim_thresh dets_for_track dets_for_show track_ciou_norm embedding_layer"
     )
 
     new_coords = keys.flag()

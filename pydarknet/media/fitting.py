@@ -99,6 +99,8 @@ def _resample(pixels: np.ndarray, rows: Taps, columns: Taps, device: torch.devic
     # Only the rows in use travel, so a large photo costs little more than a small one.
     lines = upload(pixels[np.stack(rows[:2])])
     left, right, across = map(upload, columns)
-    upper, lower = torch.lerp(lines[:, :, left].float(), lines[:, :, right].float(), across[:, None])
+    upper, lower = torch.lerp(
+        lines[:, :, left].float(), lines[:, :, right].float(), across[:, None]
+    )
     blended = torch.lerp(upper, lower, upload(rows[2])[:, None, None])
     return blended[..., rgb_order(pixels.shape[2])] / 255

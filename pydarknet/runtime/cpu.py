@@ -69,7 +69,9 @@ def empty_map(*shape: int, dtype: torch.dtype) -> Tensor:
 
 
 class CpuConv(FastConv):
-    def __init__(self, layer: Convolutional, dtype: torch.dtype, kernels: ModuleType | None) -> None:
+    def __init__(
+        self, layer: Convolutional, dtype: torch.dtype, kernels: ModuleType | None
+    ) -> None:
         super().__init__(layer, dtype)
         self.kernels = kernels
         self._nothing = flat(empty_map(0, 1, 1, 1, dtype=dtype))
@@ -77,7 +79,9 @@ class CpuConv(FastConv):
     def prepared(self, x: Tensor) -> Tensor:
         return x.to(self.dtype).contiguous(memory_format=torch.channels_last)
 
-    def ending(self, activation: str, residual: Tensor | None) -> tuple[tuple[int, float], np.ndarray]:
+    def ending(
+        self, activation: str, residual: Tensor | None
+    ) -> tuple[tuple[int, float], np.ndarray]:
         """An activation and a residual as the kernels take them."""
         code = {"mish": 1, "swish": 2}.get(activation, 0), SLOPES.get(activation, 1.0)
         return code, self._nothing if residual is None else flat(self.prepared(residual))
@@ -106,9 +110,13 @@ class PackedConv(CpuConv):
     ) -> None:
         super().__init__(layer, dtype, kernels)
         is_fused = layer.activation in onednn.FUSED
-        fused, self.unfused = (layer.activation, "linear") if is_fused else ("linear", layer.activation)
+        fused, self.unfused = (
+            (layer.activation, "linear") if is_fused else ("linear", layer.activation)
+        )
         geometry = self.stride, self.padding, self.dilation, layer.groups
-        self.conv = onednn.Convolution(weight.to(dtype), bias, (1, *layer.inputs[0]), fused, *geometry)
+        self.conv = onednn.Convolution(
+            weight.to(dtype), bias, (1, *layer.inputs[0]), fused, *geometry
+        )
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return self.finish(self.conv(self.prepared(x)), self.unfused, residual)
@@ -160,8 +168,12 @@ class WinogradConv(CpuConv):
         ending = self.bias, *self.ending(self.layer.activation, residual), target, threads
         for first, count in self._bands(images, height, width):
             tiles, where = empty_map(1, self.depth, 1, count, dtype=self.dtype), (self.tile, first)
-            self.kernels.spread_tiles(source, (height, width, channels), *where, flat(tiles), threads)
-            self.kernels.gather_tiles(flat(self.conv(tiles)), (height, width, filters), *where, *ending)
+            self.kernels.spread_tiles(
+                source, (height, width, channels), *where, flat(tiles), threads
+            )
+            self.kernels.gather_tiles(
+                flat(self.conv(tiles)), (height, width, filters), *where, *ending
+            )
         return out
 
 
@@ -201,8 +213,12 @@ class Int8Conv(CpuConv):
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         assert self.kernels
         (images, channels, height, width), margin = x.shape, self.padding[0]
-        padded = empty_map(images, channels, height + 2 * margin, width + 2 * margin, dtype=torch.uint8)
-        self.kernels.quantize(flat(self.prepared(x)), (height, width, channels), margin, *self.mapping, flat(padded))
+        padded = empty_map(
+            images, channels, height + 2 * margin, width + 2 * margin, dtype=torch.uint8
+        )
+        self.kernels.quantize(
+            flat(self.prepared(x)), (height, width, channels), margin, *self.mapping, flat(padded)
+        )
         return self.finish(self.conv(padded), self.layer.activation, residual)
 
 

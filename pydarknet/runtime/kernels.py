@@ -95,16 +95,16 @@ def _corner(number: int, height: int, width: int, tile: int) -> tuple[int, int, 
 
 
 @_kernel
-def spread_tiles(
-    x: Array, shape: Dims, tile: int, first: int, out: Array, threads: int
-) -> None:
+def spread_tiles(x: Array, shape: Dims, tile: int, first: int, out: Array, threads: int) -> None:
     """Fill `out`, as (tile, point, channel), with transformed tiles from number `first` on."""
     height, width, channels = shape
     side = tile + 2
     line, count = side * channels, out.size // (side * side * channels)
     for thread in prange(threads):
         patch = np.empty(side * line, np.float32)
-        for number in range(count * np.intp(thread) // threads, count * (np.intp(thread) + 1) // threads):
+        for number in range(
+            count * np.intp(thread) // threads, count * (np.intp(thread) + 1) // threads
+        ):
             image, top, left = _corner(first + number, height, width, tile)
             for i in range(side):
                 row = top + i - 1
@@ -139,7 +139,9 @@ def gather_tiles(
     line, count = side * channels, products.size // (side * side * channels)
     for thread in prange(threads):
         patch = np.empty(tile * line, np.float32)
-        for number in range(count * np.intp(thread) // threads, count * (np.intp(thread) + 1) // threads):
+        for number in range(
+            count * np.intp(thread) // threads, count * (np.intp(thread) + 1) // threads
+        ):
             image, top, left = _corner(first + number, height, width, tile)
             for c in range(0, line, LANES):
                 _gather(tile, products, number * side * line + c, line, patch, c, line)
@@ -154,9 +156,7 @@ def gather_tiles(
 
 
 @_kernel
-def quantize(
-    x: Array, shape: Dims, margin: int, scale: Array, zero: Array, out: Array
-) -> None:
+def quantize(x: Array, shape: Dims, margin: int, scale: Array, zero: Array, out: Array) -> None:
     """Bytes of x * scale + zero, by channel, inside a margin that holds `zero`."""
     height, width, channels = shape
     tall, wide = height + 2 * margin, width + 2 * margin
@@ -183,7 +183,9 @@ def max_pool(x: Array, shape: Dims, window: Dims, out: Array, pooled: tuple[int,
                 best = splat(-np.inf)
                 for i in range(max(top, 0), min(top + size, height)):
                     for j in range(max(left, 0), min(left + size, width)):
-                        best = maximum(best, load(x, ((image * height + i) * width + j) * channels + c))
+                        best = maximum(
+                            best, load(x, ((image * height + i) * width + j) * channels + c)
+                        )
                 store(out, to + c, best)
 
 

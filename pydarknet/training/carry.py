@@ -64,7 +64,7 @@ def counterparts(source: Graph, target: Graph) -> dict[int, int]:
     def paired(i: int, j: int) -> int:
         if ours[new[i]] != theirs[old[j]]:
             return -1
-        return worth[i + 1][j + 1] + sum(s.count for s in target.layers[new[i]].stored())
+        return worth[i + 1][j + 1] + target.layers[new[i]].parameters
 
     for i in reversed(range(len(new))):
         for j in reversed(range(len(old))):
@@ -142,7 +142,9 @@ def _for_channels(kernel: np.ndarray, channels: int) -> np.ndarray:
         return kernel.sum(1, keepdims=True)
     if kernel.shape[1] == 1:
         return kernel.repeat(channels, 1) / channels
-    return np.pad(kernel[:, :channels], [(0, 0), (0, max(channels - kernel.shape[1], 0))] + [(0, 0)] * 2)
+    return np.pad(
+        kernel[:, :channels], [(0, 0), (0, max(channels - kernel.shape[1], 0))] + [(0, 0)] * 2
+    )
 
 
 def _start_as_identity(tensors: Tensors, graph: Graph, inserted: set[int]) -> None:
@@ -180,10 +182,16 @@ def _ends_spp(layer: Layer, layers: Sequence[Layer]) -> bool:
 def _report(
     source: Model, graph: Graph, names: Sequence[str], carried: int, new: Sequence[Layer]
 ) -> None:
-    share = 1 - sum(s.count for layer in new for s in layer.stored()) / graph.parameters
+    share = 1 - sum(layer.parameters for layer in new) / graph.parameters
     fresh = f" New layers: {', '.join(str(layer.index) for layer in new)}." if new else ""
-    log.info(f"Carried over {carried} of {carried + len(new)} layers with weights, {share:.1%} by size.{fresh}")
+    log.info(
+        f"Carried over {carried} of {carried + len(new)} layers with weights, {share:.1%} by size.{fresh}"
+    )
     classes = _classes(source, names)
-    if source.layers_held == len(source.graph.layers) and classes != list(range(source.graph.classes)):
+    if source.layers_held == len(source.graph.layers) and classes != list(
+        range(source.graph.classes)
+    ):
         kept = sum(number is not None for number in classes)
-        log.info(f"The heads keep their box and objectness rows, and {kept} of {len(names)} class rows.")
+        log.info(
+            f"The heads keep their box and objectness rows, and {kept} of {len(names)} class rows."
+        )

@@ -53,7 +53,13 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, x: Tensor, mean: Tensor, variance: Tensor, scale: Tensor, bias: Tensor, eps: float
+        context: Any,
+        x: Tensor,
+        mean: Tensor,
+        variance: Tensor,
+        scale: Tensor,
+        bias: Tensor,
+        eps: float,
     ) -> Tensor:
         context.save_for_backward(x, mean, (variance + eps).rsqrt(), scale)
         return F.batch_norm(x, mean, variance, scale, bias, eps=eps)

@@ -60,7 +60,9 @@ class Loop:
                 self.history.add(n, parts, learning_rate(self.net, n))
                 stopping = bool(self.team.mean(torch.tensor(float(stop.is_set()))))
                 if self.team.leads:
-                    bar.update(task, completed=n, description=f"Loss {self.history.average_loss:.3f}")
+                    bar.update(
+                        task, completed=n, description=f"Loss {self.history.average_loss:.3f}"
+                    )
                     if bar.disable:
                         self._log_line((time.monotonic() - started) / (n - first))
                     self._measure_and_save(n, stopping)

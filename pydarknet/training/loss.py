@@ -138,7 +138,9 @@ class HeadDelta(nn.Module):
         head, objectness = self.head, rows[:, 4]
         match = best * (rows[:, 5:].amax(1) > 0.25) if head.class_loss else best
         target = match if head.objectness_smooth else objectness
-        return head.obj_normalizer * (torch.where(match > head.ignore_thresh, target, 0) - objectness)
+        return head.obj_normalizer * (
+            torch.where(match > head.ignore_thresh, target, 0) - objectness
+        )
 
     def _assign(self, truth: Tensor, grid: Size, size: Size, predictors: int) -> Hits:
         """Each truth's best anchor if this head has it, and others that pass `iou_thresh`."""
@@ -161,7 +163,9 @@ class HeadDelta(nn.Module):
         """`truth_thresh`: any predictor this close to a truth is a positive."""
         head, close = self.head, best > self.head.truth_thresh
         target = best**2 if head.objectness_smooth else 1
-        delta[:-1, 4] = torch.where(close, head.obj_normalizer * (target - rows[:, 4]), delta[:-1, 4])
+        delta[:-1, 4] = torch.where(
+            close, head.obj_normalizer * (target - rows[:, 4]), delta[:-1, 4]
+        )
         numbers = torch.arange(len(rows), device=rows.device)
         return Hits(torch.where(close, numbers, len(rows)), nearest)
 
@@ -204,7 +208,9 @@ class HeadDelta(nn.Module):
                 push[:, 2:] *= rows[:, 2:4].exp()
             return push.nan_to_num(0, 0, 0).clamp(-head.max_delta, head.max_delta)
         offset = rows[:, :2] + _scaled(truth[:, :2] - boxes[:, :2], *grid)
-        ratio = _scaled(truth[:, 2:], *size) / self.decoder.anchors[hits.predictor % len(head.slots)]
+        ratio = (
+            _scaled(truth[:, 2:], *size) / self.decoder.anchors[hits.predictor % len(head.slots)]
+        )
         target = torch.cat([offset, (ratio / 4).sqrt() if head.new_coords else ratio.log()], 1)
         error = target - rows[:, :4]
         weight = weight * (2 - area(truth[:, 2:]))[:, None]
@@ -244,7 +250,9 @@ def _is_extreme(predictor: Tensor, spare: int, which: str) -> Tensor:
     """Whether each hit is the first ("amin") or the last ("amax") on its predictor."""
     numbers = torch.arange(len(predictor), device=predictor.device)
     blank = numbers.new_zeros(spare + 1)
-    return blank.scatter_reduce(0, predictor, numbers, which, include_self=False)[predictor] == numbers
+    return (
+        blank.scatter_reduce(0, predictor, numbers, which, include_self=False)[predictor] == numbers
+    )
 
 
 def _measure(kind: str, a: Tensor, b: Tensor) -> Tensor:

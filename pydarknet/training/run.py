@@ -95,7 +95,9 @@ def train(
         graph = _fitted_to_memory(graph, overrides, team, precision)
         torch.manual_seed(seed)
         if checkpoint:
-            model = _continued(saved or WeightsFile(checkpoint).read(graph), checkpoint, graph, names)
+            model = _continued(
+                saved or WeightsFile(checkpoint).read(graph), checkpoint, graph, names
+            )
         else:
             source = read_pretrained(weights, given, graph, origin) if weights else None
             model = carry_over(source, graph, names)
@@ -122,7 +124,9 @@ def _checkpoint(folder: Backup, weights: files.PathLike | None, resume: bool) ->
 
 
 def _fitted_to_memory(graph: Graph, overrides: Overrides, team: Team, precision: str) -> Graph:
-    fitting = team.agree(subdivisions_that_fit(graph, team.device, float_type(precision, team.device)))
+    fitting = team.agree(
+        subdivisions_that_fit(graph, team.device, float_type(precision, team.device))
+    )
     if fitting == graph.net.subdivisions:
         return graph
     overrides.subdivisions = fitting  # type: ignore[assignment]

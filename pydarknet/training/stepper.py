@@ -60,7 +60,9 @@ class Stepper:
                 loss = self.loss(heads, truth, (images.shape[3], images.shape[2]))
                 if loss.requires_grad:
                     self.scaler.scale(loss / len(self.slots)).backward()
-            parts.append(torch.stack([loss.detach(), self.loss.box, self.loss.objectness, self.loss.classes]))
+            parts.append(
+                torch.stack([loss.detach(), self.loss.box, self.loss.objectness, self.loss.classes])
+            )
         total, *shown = team.mean(torch.stack(parts).mean(0)).tolist()
         if not math.isfinite(total):
             raise Diverged(f"The loss is {total} at iteration {n}.")

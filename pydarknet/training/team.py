@@ -48,7 +48,9 @@ def joined(device: Device) -> Iterator[Team]:
         torch.cuda.set_device(chosen := choose_device(os.environ.get("LOCAL_RANK", 0)))
     is_ours = not dist.is_initialized()
     if is_ours:  # The others wait while the leader measures mAP.
-        dist.init_process_group("nccl" if chosen.type == "cuda" else "gloo", timeout=timedelta(hours=6))
+        dist.init_process_group(
+            "nccl" if chosen.type == "cuda" else "gloo", timeout=timedelta(hours=6)
+        )
     try:
         yield Team(chosen, dist.get_rank(), dist.get_world_size())
     finally:

@@ -51,7 +51,9 @@ class Architecture:
         changes = self.changes()
         if self.depths and design.tiny:
             raise DarknetError("--depths counts residual units, and the tiny networks have none.")
-        if self.depths and not (len(self.depths) == 5 and 0 <= min(self.depths) <= max(self.depths) <= 99):
+        if self.depths and not (
+            len(self.depths) == 5 and 0 <= min(self.depths) <= max(self.depths) <= 99
+        ):
             raise DarknetError("--depths takes five counts from 0 to 99, as in 1,4,8,8,4.")
         if activation := changes.pop("activation", None):
             changes.update(backbone_activation=activation, neck_activation=activation)
@@ -85,7 +87,9 @@ def with_box_loss(graph: Graph, kind: str) -> Cfg:
 
 def without_class_loss(graph: Graph) -> Cfg:
     if graph.classes != 1:
-        raise DarknetError(f"--no-class-loss is for one class, not {graph.classes}: add --classes 1.")
+        raise DarknetError(
+            f"--no-class-loss is for one class, not {graph.classes}: add --classes 1."
+        )
     return graph.cfg.edited({_as_yolo(head).index: {"class_loss": 0} for head in graph.heads})
 
 
@@ -99,7 +103,7 @@ def with_header(graph: Graph, base: str) -> str:
     """The cfg's text under lines that name its base, and say if it needs pydarknet."""
     text = graph.cfg.text.replace(_NEEDS, "")
     origin = "" if _BASE.search(text) else f"# pydarknet base: {' '.join(base.splitlines())}\n"
-    return origin + _NEEDS * graph.needs_pydarknet + text
+    return origin + _NEEDS * graph.needs_pydarknet + "\n" * bool(origin) + text
 
 
 def base_of(cfg: Cfg) -> str | None:

@@ -95,7 +95,7 @@ STOCK = (*DESIGNS, "yolov7-tiny")
 def stock_cfg(name: str) -> Cfg:
     elan = replace(_V3, net=_LONG, head=_V7_HEAD)
     builder = Builder(DESIGNS[name]) if name in DESIGNS else ElanBuilder(elan)
-    return Cfg(f"# {name}, written by `pydarknet new {name}`\n\n{builder.text()}", name)
+    return Cfg(builder.text(), name)
 
 
 COCO_NAMES = tuple(

@@ -1,0 +1,128 @@
+"""info, convert, new and download."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import click
+
+from pydarknet import files
+from pydarknet.cli import options
+from pydarknet.cli.console import table
+from pydarknet.layers.activations import ACTIVATIONS
+from pydarknet.layers.heads import BOX_LOSSES
+from pydarknet.zoo.blocks import ATTENTION
+
+
+@click.command()
+@click.argument("cfg")
+@click.argument("weights", required=False)
+@options.size
+def info(cfg: str, weights: str | None, size: str | None) -> None:
+    """The layers, parameters and BFLOPs of a cfg or .pt, and whether WEIGHTS fit."""
+    from pydarknet.graph import format_size
+    from pydarknet.loading import load_graph, load_model
+
+    model = load_model(cfg, weights, size=size, partial=True) if weights else None
+    graph = model.graph if model else load_graph(cfg).resized(size)
+    table(
+        ["", "<section", "<", "output", "parameters", "BFLOPs"],
+        [
+            [x.index, x.kind, x.describe(), x.shape, f"{x.parameters:,}", f"{x.flops() / 1e9:.3f}"]
+            for x in graph.layers
+        ],
+    )
+    kind = f"detector with {len(graph.heads)} heads" if graph.heads else "classifier"
+    click.echo(f"\nA {kind}, for {graph.classes:,} classes, at {format_size(graph.size)}.")
+    click.echo(f"{graph.parameters:,} parameters, {graph.flops / 1e9:.3f} BFLOPs.")
+    click.echo(f"Its weights take {20 + 4 * graph.parameters:,} bytes, with a 20-byte header.")
+    if graph.needs_pydarknet:
+        click.echo("It needs pydarknet: it has sections or keys that C Darknet lacks.")
+    if model:
+        is_whole = model.layers_held == len(graph.layers)
+        fit = "fits" if is_whole else f"is a backbone of {model.layers_held} layers, for training"
+        click.echo(f"{weights} {fit}. It has seen {model.seen:,} images.")
+
+
+@click.command()
+@click.argument("arguments", metavar="MODEL OUT", nargs=-1, required=True)
+@click.option("--layers", type=options.COUNT, help="Cut a backbone of this many layers.")
+@click.option("--dynamic-size", is_flag=True, help="Let the ONNX file take any image size.")
+@options.together(options.names, options.size, options.letterbox, options.calibration)
+def convert(arguments: Sequence[str], **settings: Any) -> None:
+    """Write a .pt, .weights or .onnx file, or a backbone named like yolov4.conv.137."""
+    from pydarknet import converting
+
+    cfg, weights, (out,) = options.split_model(arguments, "OUT")
+    converting.convert(cfg, weights, out, **settings)
+
+
+def anchor_list(text: str) -> int | list[tuple[float, float]]:
+    numbers = [float(item) for item in text.replace(",", " ").split()]
+    if not (numbers and all(0 < number < 1e6 for number in numbers)):
+        raise ValueError("expected positive numbers")
+    if len(numbers) == 1:
+        return int(text)
+    if len(numbers) % 2:
+        raise ValueError("expected pairs of width and height")
+    return list(zip(numbers[::2], numbers[1::2], strict=True))
+
+
+def _switch(name: str, description: str) -> options.Decorator:
+    return click.option(f"--{name}/--no-{name}", default=None, help=description)
+
+
+@click.command()
+@click.argument("base")
+@click.argument("out", type=Path, metavar="OUT.cfg")
+@click.option("--classes", type=options.COUNT, help="Also sets filters, max_batches and steps.")
+@options.size
+@click.option("--channels", type=options.COUNT)
+@click.option("--anchors", type=anchor_list, metavar="N|W,H,...", help="How many, or which.")
+@click.option(
+    "--masks", type=options.whole_numbers, metavar="3,3,4", help="Anchors per head, finest first."
+)
+@click.option("--data", metavar="DATA", help="Take the classes from it, and fit the anchors to it.")
+@click.option("--box-loss", type=click.Choice(BOX_LOSSES))
+@click.option(
+    "--class-loss/--no-class-loss", default=True, help="Without it, one class scores by objectness."
+)
+@click.option("--scales", type=int, help="How many heads. The fourth is at stride 4.")
+@click.option(
+    "--depths", type=options.whole_numbers, metavar="1,4,8,8,4", help="Residual units per stage."
+)
+@click.option("--attention", type=click.Choice(list(ATTENTION)))
+@_switch("dense", "DenseNet blocks at strides 16 and 32.")
+@_switch("dilated", "A block of dilated convolutions at stride 32.")
+@_switch("spp", "Spatial pyramid pooling.")
+@click.option("--neck", type=click.Choice(["fpn", "pan"]))
+@_switch("csp", "Cross-stage partial backbone.")
+@click.option("--activation", type=click.Choice(list(ACTIVATIONS)), metavar="NAME")
+@_switch("cbn", "Cross mini-batch normalisation.")
+@click.option("--overwrite", is_flag=True, help="Replace OUT.cfg if it exists.")
+def new(base: str, out: Path, overwrite: bool, **settings: Any) -> None:
+    """Write a cfg from BASE: any cfg file, or a stock name.
+
+    The options from --scales on rebuild the network, and need yolov3, yolov3-spp, yolov3-tiny,
+    yolov4 or yolov4-tiny as BASE.
+    """
+    from pydarknet.designing import new_cfg
+    from pydarknet.zoo.custom import Architecture
+
+    if out.suffix.lower() != ".cfg":
+        raise click.UsageError(f"{out} must end in .cfg.")
+    architecture = Architecture(*(settings.pop(field.name) for field in fields(Architecture)))
+    text = new_cfg(base, architecture, **settings)
+    (files.write_text if overwrite else files.write_unless_different)(out, text)
+    click.echo(f"Wrote {out}", err=True)
+
+
+@click.command()
+@click.argument("name")
+@click.option("--out", type=Path, default="weights", metavar="DIR", show_default=True)
+def download(name: str, out: Path) -> None:
+    """Fetch and verify yolov3, yolov3-tiny, yolov4, yolov4-tiny or yolov7-tiny."""
+    from pydarknet.zoo import catalogue
+
+    click.echo(catalogue.download(name, out))

@@ -1,0 +1,66 @@
+"""Arguments and options that several commands share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import click
+
+Decorator = Callable[[Any], Any]
+FRACTION, COUNT = click.FloatRange(0, 1), click.IntRange(1, 2**31 - 1)
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def apply(command: Any) -> Any:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+def whole_numbers(text: str) -> list[int]:
+    """For an option like 3,3,4."""
+    return [int(item) for item in text.split(",")]
+
+
+def split_model(arguments: Sequence[str], rest: str = "") -> tuple[str, str | None, list[str]]:
+    """The MODEL that the arguments start with, and what follows it. `rest` names what must."""
+    from pydarknet.loading import is_whole_model, require_file
+
+    first, *others = arguments
+    has_weights = others and others[0].lower().endswith(".weights") and (others[1:] or not rest)
+    if not is_whole_model(first):
+        require_file(first)
+    weights = others.pop(0) if has_weights or (others and not is_whole_model(first)) else None
+    if bool(others) != bool(rest) or (rest == "OUT" and len(others) > 1):
+        wanted = f"MODEL {rest}".strip()
+        raise click.UsageError(
+            f"Expected {wanted}, where MODEL is CFG WEIGHTS, a .pt file or a catalogue name."
+        )
+    return first, weights, others
+
+
+names = click.option("--names", metavar="FILE", help="Class names, one per line.")
+size = click.option("--size", metavar="WxH", help="The network's input size. [default: the cfg's]")
+device = click.option("--device", help="cpu, mps, cuda or cuda:N. [default: the fastest present]")
+compile_ = click.option("--compile", is_flag=True, help="Spend time once, to run faster.")
+calibration = click.option("--calibration", metavar="SOURCE", help="Typical images, for int8.")
+letterbox = click.option(
+    "--letterbox/--stretch",
+    default=None,
+    help="Keep the aspect ratio, or not. [default: the cfg's]",
+)
+precision = click.option(
+    "--precision", type=click.Choice(["fp32", "bf16", "fp16", "int8"]), default="fp32"
+)
+running = together(names, size, device, precision, calibration, compile_)
+detecting = together(
+    click.option("--thresh", type=FRACTION, default=0.25, show_default=True, help="Least score."),
+    click.option("--nms", type=FRACTION, default=0.45, show_default=True, help="Most overlap."),
+    letterbox,
+    running,
+)
+tiling = together(
+    click.option("--tile", is_flag=True, help="Also search overlapping tiles, for large scenes."),
+    click.option("--tile-size", metavar="WxH", help="In the image's pixels. [default: --size]"),
+)

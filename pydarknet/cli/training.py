@@ -1,0 +1,34 @@
+"""train."""
+
+from typing import Any
+
+import click
+
+from pydarknet.cli import options
+
+
+@click.command()
+@click.argument("data")
+@click.argument("cfg")
+@click.argument("weights", required=False)
+@click.option("--from", "origin", metavar="CFG", help="The cfg of WEIGHTS, if it is another.")
+@click.option("--iterations", type=options.COUNT, help="Rescales burn-in and steps.")
+@click.option("--batch", type=options.COUNT, help="Rescales the learning rate.")
+@click.option("--subdivisions", type=options.COUNT, help="Mini-batches per batch.")
+@options.size
+@click.option("--seed", type=int, help="[default: 0]")
+@click.option("--backup", metavar="DIR", help="For checkpoints. [default: DATA's, or backup]")
+@click.option("--resume", is_flag=True, help="Continue from the last checkpoint.")
+@click.option("--clear", is_flag=True, help="Start at iteration 0, and move an earlier run aside.")
+@click.option("--preview", metavar="DIR", help="Write augmented samples, and do not train.")
+@options.device
+@click.option("--precision", type=click.Choice(["fp32", "bf16", "fp16"]), default="fp32")
+@options.compile_
+@click.option("--workers", type=click.IntRange(0, 256), help="Processes that load images.")
+def train(**arguments: Any) -> None:
+    """Train or fine-tune. WEIGHTS is a whole model, a backbone, a .pt or a catalogue name."""
+    from pydarknet.training import run
+
+    if (trained := run.train(**arguments)) and trained.weights.exists():
+        best = "" if trained.best_map is None else f" The best mAP50 was {trained.best_map:.2%}."
+        click.echo(f"Trained: {trained.cfg} {trained.weights}{best and '.' + best}")

@@ -1,0 +1,71 @@
+"""OpenCV 4's Darknet importer, on the fast path. Every other name is `cv2.dnn`'s own."""
+
+import os
+from typing import Any
+
+import cv2
+
+from pydarknet.dnn.model import DetectionModel as _DetectionModel
+from pydarknet.dnn.net import Net, Source
+
+__all__ = ["DetectionModel", "Net", "install", "readNet", "readNetFromDarknet"]
+
+_opencv_read_net, _opencv_detection_model = cv2.dnn.readNet, cv2.dnn.DetectionModel
+
+
+def readNetFromDarknet(
+    cfgFile: Source | None = None,
+    darknetModel: Source | None = None,
+    *,
+    bufferCfg: Source | None = None,
+    bufferModel: Source | None = None,
+) -> Net:
+    """From two paths, or two buffers."""
+    if cfgFile is None:
+        cfgFile, darknetModel = bufferCfg, bufferModel
+    return Net.read(b"" if cfgFile is None else cfgFile, darknetModel)
+
+
+def readNet(*arguments: Any, **named: Any) -> Any:
+    """`(model, config)` in either order, or `("darknet", bufferModel, bufferConfig)`."""
+    pair = _darknet_pair(*arguments, **named)
+    return Net.read(*pair) if pair else _opencv_read_net(*arguments, **named)
+
+
+class DetectionModel(_DetectionModel):
+    """From a `Net`, or from two paths in either order. Other formats get OpenCV's class."""
+
+    def __new__(cls, *arguments: Any, **named: Any) -> Any:
+        if isinstance(network := named.get("network", arguments and arguments[0]), Net):
+            return _DetectionModel(network)
+        if pair := _darknet_pair(*arguments, **named):
+            return _DetectionModel(Net.read(*pair))
+        return _opencv_detection_model(*arguments, **named)
+
+
+def install() -> None:
+    """Put these into `cv2`, for code that cannot be edited."""
+    for function in (readNetFromDarknet, readNet, DetectionModel):
+        setattr(cv2.dnn, function.__name__, function)  # type: ignore[attr-defined]
+    cv2.dnn_DetectionModel = DetectionModel  # type: ignore[attr-defined]
+
+
+def _darknet_pair(
+    model: Any = "", config: Any = "", framework: Any = "", *_: Any, **named: Any
+) -> tuple[Source, Source | None] | None:
+    """The cfg and the weights, if these arguments of `readNet` are Darknet's."""
+    if "bufferModel" in named or not isinstance(config, str | os.PathLike):
+        is_darknet = str(model or framework).lower() == "darknet"
+        buffers = named.get("bufferConfig", framework), named.get("bufferModel", config)
+        return buffers if is_darknet else None
+    first, second = (os.path.splitext(str(path))[1].lower() for path in (model, config))
+    if first == ".cfg" or second == ".weights":
+        return model, config or None
+    is_darknet = first == ".weights" or second == ".cfg" or str(framework).lower() == "darknet"
+    return (config, model) if is_darknet else None
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return getattr(cv2.dnn, name)

@@ -1,0 +1,67 @@
+"""The layers into which OpenCV 4 splits each section, and what it calls them."""
+
+from typing import NamedTuple
+
+from pydarknet.graph import Graph
+from pydarknet.layers import Layer
+from pydarknet.layers.convolution import Convolutional
+from pydarknet.layers.heads import Head, Region
+from pydarknet.layers.joins import Route
+
+_STEMS = {
+    "convolutional": "conv",
+    "connected": "fullyConnected",
+    "maxpool": "pool",
+    "dropout": "identity",
+    "cost": "identity",
+}
+_TYPES = {
+    "conv": "Convolution",
+    "bn": "BatchNorm",
+    "leaky": "ReLU",
+    "relu": "ReLU",
+    "logistic": "Sigmoid",
+    "pool": "Pooling",
+    "avgpool": "Pooling",
+    "shortcut": "Eltwise",
+    "sam": "Eltwise",
+    "scale_channels": "Scale",
+    "upsample": "Resize",
+    "fullyConnected": "InnerProduct",
+    "yolo": "Region",
+    "detection": "Region",
+}
+
+
+class NamedLayer(NamedTuple):
+    name: str
+    section: int
+    is_last: bool
+    """Whether its output is the section's."""
+
+    @property
+    def type(self) -> str:
+        stem = self.name.rpartition("_")[0]
+        return _TYPES.get(stem, stem.capitalize())
+
+
+def opencv_layers(graph: Graph) -> list[NamedLayer]:
+    named = []
+    for layer in graph.layers:
+        names = _names(layer)
+        named += [NamedLayer(name, layer.index, name == names[-1]) for name in names]
+    return named
+
+
+def _names(layer: Layer) -> list[str]:
+    i = layer.index
+    if isinstance(layer, Head):
+        return [f"permute_{i}", "detection_out" if isinstance(layer, Region) else f"yolo_{i}"]
+    if isinstance(layer, Route):
+        stem = "concat" if len(layer.sources) > 1 else "slice" if layer.groups > 1 else "identity"
+        return [f"{stem}_{i}"]
+    names = [f"{_STEMS.get(layer.kind, layer.kind)}_{i}"]
+    if isinstance(layer, Convolutional) and layer.normalized:
+        names.append(f"bn_{i}")
+    activation = getattr(layer, "activation", "linear")
+    return names if activation == "linear" else [*names, f"{activation}_{i + 1}"]
