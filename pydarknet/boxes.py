@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+_FEW = 64
+"""Up to here, a matrix of all pairs takes fewer operations than a sweep."""
 _ROUND = 2048
 """Candidates taken per round of NMS, which bounds the pairs when all of them overlap."""
 
@@ -86,6 +88,8 @@ def neighbours(boxes: Tensor, groups: Tensor, reach: float) -> tuple[Tensor, Ten
     Boxes with an IoU above t are within (1 - t) / 2t of either's width, so a sweep along x finds
     them without a matrix of all pairs.
     """
+    if len(boxes) <= _FEW:
+        return (groups[:, None] == groups).triu(1).nonzero(as_tuple=True)  # type: ignore[return-value]
     left, right = boxes[:, 0], boxes[:, 2]
     # Squashed into a range of whole numbers each, the groups lie apart on one line.
     centre = ((left + right) / 2).nan_to_num(0)

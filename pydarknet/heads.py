@@ -68,6 +68,8 @@ class HeadDecoder(nn.Module):
         objectness = raw[..., head.box_fields]
         objectness = objectness.sigmoid() if head.logistic else objectness
         found = (objectness > (thresh if head.needs_objectness else -1)).nonzero(as_tuple=True)
+        if not len(found[0]):
+            return Candidates(found[0], x.new_empty(0, 4), x.new_empty(0), found[0], x.new_empty(0))
         rows = head.activate(raw[found])
         boxes = self.boxes(rows, found[1:], (x.shape[3], x.shape[2]), size)
         scores = head.scores(rows)

@@ -12,7 +12,7 @@ from torch import Tensor
 from pydarknet.layers import Size
 from pydarknet.media.images import rgb_order
 
-Taps = tuple[np.ndarray, np.ndarray, np.ndarray]
+Taps = tuple[Tensor, Tensor, Tensor]
 
 
 class Fit(NamedTuple):
@@ -61,9 +61,9 @@ def taps(source: int, inner: int, canvas: int) -> Taps:
     """
     first = max(inner - canvas, 0) // 2
     step = np.float32(source - 1) / np.float32(max(inner - 1, 1))
-    places = np.arange(first, first + min(inner, canvas), dtype=np.float32) * step
-    before = np.minimum(places.astype(np.int64), source - 1)
-    return before, np.minimum(before + 1, source - 1), (places - before).astype(np.float32)
+    places = torch.from_numpy(np.arange(first, first + min(inner, canvas), dtype=np.float32) * step)
+    before = places.long().clamp(max=source - 1)
+    return before, (before + 1).clamp(max=source - 1), places - before
 
 
 def network_input(
@@ -74,30 +74,30 @@ def network_input(
 ) -> Tensor:
     """A channels-last batch of RGB in 0..1, from pixels in OpenCV's layout."""
     width, height = fits[0].size
-    batch = torch.empty(len(images), height, width, images[0].shape[2], device=device)
+    batch = torch.empty(len(images), height, width, images[0].shape[2], dtype=torch.float32, device=device)
     for canvas, pixels, fit in zip(batch, images, fits, strict=True):
         rows = taps(pixels.shape[0], fit.inner[1], height)
         columns = taps(pixels.shape[1], fit.inner[0], width)
         top, left = (height - len(rows[0])) // 2, (width - len(columns[0])) // 2
         if fit.inner != fit.size:
             canvas.fill_(0.5)
+        window = canvas[top : top + len(rows[0]), left : left + len(columns[0])]
         if kernels:
-            readable = pixels.view()
-            readable.flags.writeable = False  # Numba would compile once for each state of it.
-            kernels.resample(readable, rows, columns, (top, left), canvas.numpy())
+            pixels = np.ascontiguousarray(pixels, np.uint8)
+            source = pixels.ctypes.data, pixels[0].size, pixels.shape[2]
+            steps = *rows, window.shape[0], *columns, window.shape[1]
+            kernels.resample(*source, *steps, window, window.stride(0), scratch=source[1] + 32)
         else:
-            window = canvas[top : top + len(rows[0]), left : left + len(columns[0])]
             window.copy_(_resample(pixels, rows, columns, device))
     return batch.permute(0, 3, 1, 2)
 
 
 def _resample(pixels: np.ndarray, rows: Taps, columns: Taps, device: torch.device) -> Tensor:
-    def upload(array: np.ndarray) -> Tensor:
-        tensor = torch.from_numpy(array)
-        return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, None, True)
+    def upload(tensor: Tensor) -> Tensor:
+        return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
     # Only the rows in use travel, so a large photo costs little more than a small one.
-    lines = upload(pixels[np.stack(rows[:2])])
+    lines = upload(torch.from_numpy(pixels[torch.stack(rows[:2]).numpy()]))
     left, right, across = map(upload, columns)
     upper, lower = torch.lerp(
         lines[:, :, left].float(), lines[:, :, right].float(), across[:, None]

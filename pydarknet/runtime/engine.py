@@ -1,6 +1,7 @@
 """The fast path: a network rewritten for inference on one device at one precision."""
 
 import copy
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,9 +14,11 @@ from pydarknet.network import Network, Wiring
 from pydarknet.runtime import backend, cpu, onednn
 from pydarknet.runtime.cuda import Replay
 from pydarknet.runtime.folded import InFloat32, PortableConv, fold
-from pydarknet.runtime.rewrite import rewire
-from pydarknet.runtime.tuning import Chooser
+from pydarknet.runtime.rewrite import count_readers, rewire
+from pydarknet.runtime.tuning import Chooser, is_small
 from pydarknet.weights import Model
+
+log = logging.getLogger(__name__)
 
 
 class Engine:
@@ -44,6 +47,8 @@ class Engine:
         self.kernels, self._chooser = None, None
         if self.device.type == "cpu":
             backend.keep_freed_memory()
+            if precision != "fp32":
+                self._warn_if_small()
             if compile or precision == "int8" or not brief:
                 self.kernels = cpu.load_kernels(required=precision == "int8")
             if onednn.available():
@@ -66,7 +71,12 @@ class Engine:
 
     @torch.inference_mode()
     def __call__(self, images: Tensor) -> list[Tensor]:
-        return [x.float() for x in self._run(images.to(self.device))]
+        return [x.float() for x in self._run(images.to(self.device, torch.float32))]
+
+    def _warn_if_small(self) -> None:
+        convolutions = [x for x in self.graph.layers if isinstance(x, Convolutional)]
+        if sum(x.flops() for x in convolutions if is_small(x)) > self.graph.flops / 2:
+            log.warning(f"This network's layers are too small for {self.precision} to beat fp32.")
 
     def _rewrite(self, model: Model, wanted: Sequence[int]) -> Wiring:
         blocks: list[Any] = list(Network(model).eval().blocks)
@@ -78,6 +88,11 @@ class Engine:
             blocks[index] = self._replace(block, dtype)
         if self._chooser:
             self._chooser.remember()
+        readers = count_readers(sources, results)
+        for block, (first, *_) in ((b, s) for b, s in zip(blocks, sources, strict=True) if s):
+            is_sole_reader = first >= 0 and readers[first] == len(sources[first]) == 1
+            if isinstance(block, cpu.Int8Conv) and is_sole_reader:
+                block.adopt_activation(blocks[first])
         return Wiring(blocks, sources, results).to(self.device)
 
     def _replace(self, block: Any, dtype: torch.dtype) -> nn.Module:

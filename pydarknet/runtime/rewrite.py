@@ -11,7 +11,7 @@ from pydarknet.layers.joins import Route, Shortcut
 
 
 def rewire(graph: Graph, results: Sequence[int]) -> tuple[list[list[int]], list[int]]:
-    """New sources for each layer, and new results. A convolution's second source is its residual."""
+    """Each layer's new sources, and the new results. A convolution's second is its residual."""
     sources, results = [list(layer.sources) for layer in graph.layers], list(results)
 
     def bypass(replacements: dict[int, int]) -> None:
@@ -24,16 +24,21 @@ def rewire(graph: Graph, results: Sequence[int]) -> tuple[list[list[int]], list[
         sources[layer.index].clear()
     bypass(origins)
 
-    readers = Counter(number for numbers in [*sources, results] for number in numbers)
+    readers = count_readers(sources, results)
     fused = {}
     for layer in filter(_is_plain_sum, graph.layers):
         earlier, later = sorted(sources[layer.index])
         is_free = later >= 0 and isinstance(graph.layers[later], Convolutional)
         if is_free and readers[later] == 1:
             sources[later].append(earlier)
+            sources[layer.index].clear()
             fused[layer.index] = later
     bypass(fused)
     return sources, results
+
+
+def count_readers(sources: Sequence[Sequence[int]], results: Sequence[int]) -> Counter[int]:
+    return Counter(number for numbers in [*sources, results] for number in numbers)
 
 
 def _passes_through(layer: Layer) -> bool:

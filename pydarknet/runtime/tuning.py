@@ -3,8 +3,9 @@
 import json
 import math
 import platform
+import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from types import ModuleType
@@ -17,6 +18,15 @@ from pydarknet.errors import DarknetError
 from pydarknet.layers.convolution import Convolutional
 from pydarknet.runtime import cpu
 from pydarknet.runtime.folded import FastConv
+
+_WAYS: dict[str, Callable[..., FastConv]] = {
+    "direct": cpu.PackedConv,
+    "pointwise": cpu.PointwiseConv,
+    "depthwise": cpu.DepthwiseConv,
+    "fused": cpu.FusedWinogradConv,
+    "winograd2": partial(cpu.WinogradConv, tile=2),
+    "winograd4": partial(cpu.WinogradConv, tile=4),
+}
 
 
 class Chooser:
@@ -35,20 +45,17 @@ class Chooser:
         self, layer: Convolutional, weight: Tensor, bias: Tensor, dtype: torch.dtype
     ) -> FastConv:
         parts = layer, weight, bias, dtype, self.kernels
-        ways: dict[str, Callable[[], FastConv]] = {"direct": partial(cpu.PackedConv, *parts)}
-        if self.kernels and layer.index in self.ranges and cpu.Int8Conv.accepts(layer):
+        if layer.index in self.ranges and cpu.Int8Conv.accepts(layer) and not is_small(layer):
             return cpu.Int8Conv(*parts, self.ranges[layer.index])
-        if self.kernels and cpu.WinogradConv.accepts(layer):
-            ways["winograd2"] = partial(cpu.WinogradConv, *parts, tile=2)
-            if dtype == torch.float32:  # The larger transform magnifies bf16's rounding.
-                ways["winograd4"] = partial(cpu.WinogradConv, *parts, tile=4)
-        if len(ways) == 1 or not self.measure:
-            return ways[_by_rule(layer, dtype) if len(ways) > 1 else "direct"]()
-        key = f"{layer.inputs[0]} {layer.filters} {layer.describe()} {dtype}"
-        if self._winners.get(key) not in ways:
-            built = {name: build() for name, build in ways.items()}
-            self._winners[key] = _fastest(built, cpu.empty_map(1, *layer.inputs[0], dtype=dtype))
-        return ways[self._winners[key]]()
+        names = _applicable(layer, dtype) if self.kernels else ["direct"]
+        name = next(name for name in _preferred(layer, dtype) if name in names)
+        if self.measure and len(names) > 1:
+            key = f"{layer.inputs[0]} {layer.filters} {layer.describe()} {dtype}"
+            if self._winners.get(key) not in names:
+                ways = {name: _WAYS[name](*parts) for name in names}
+                self._winners[key] = _fastest(ways, name, cpu.empty_map(1, *layer.inputs[0], dtype=dtype))
+            name = self._winners[key]
+        return _WAYS[name](*parts)
 
     def remember(self) -> None:
         if self.measure:
@@ -56,25 +63,48 @@ class Chooser:
                 files.write_text(self._path, json.dumps(self._winners, indent=1))
 
 
-def _by_rule(layer: Convolutional, dtype: torch.dtype) -> str:
+def is_small(layer: Convolutional) -> bool:
+    """Whether calling oneDNN costs more than its lower precisions save."""
+    return layer.flops() < 20e6 or layer.groups > 1
+
+
+def _applicable(layer: Convolutional, dtype: torch.dtype) -> list[str]:
+    names = ["direct"]
+    names += ["pointwise"] * cpu.PointwiseConv.accepts(layer)
+    names += ["depthwise"] * cpu.DepthwiseConv.accepts(layer)
+    if cpu.WinogradConv.accepts(layer):
+        # Products in bf16 would suffer from the larger transform. The fused ones are float32.
+        names += ["fused", "winograd2"] + ["winograd4"] * (dtype == torch.float32)
+    return names
+
+
+def _preferred(layer: Convolutional, dtype: torch.dtype) -> Iterator[str]:
     """What `compile=True` usually finds on Zen 5, short of holding large kernels four times."""
     channels, height, width = layer.inputs[0]
-    weights, cells = channels * layer.filters, height * width
-    if dtype != torch.float32:
-        return "winograd2" if channels >= 128 and cells >= 26 * 26 else "direct"
-    if weights >= 32 * 64 and cells >= 24 * 24:
-        return "winograd4"
-    return "winograd2" if weights >= 256 * 512 and cells >= 100 else "direct"
+    weights, cells, is_exact = channels * layer.filters, height * width, dtype == torch.float32
+    has_registers = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    yield "depthwise"
+    if has_registers and (is_small(layer) or (is_exact and weights <= 512 * 256)):
+        yield "pointwise"
+    if has_registers and cells >= 100 and weights <= (128 * 256 if is_exact else 64 * 128):
+        yield "fused"
+    if cells >= 24 * 24 and weights >= 128 * 128:
+        yield from ("winograd4", "winograd2")
+    if cells >= 100 and weights >= 256 * 512:
+        yield "winograd2"
+    yield "direct"
 
 
-def _fastest(ways: dict[str, FastConv], x: Tensor) -> str:
+def _fastest(ways: dict[str, FastConv], usual: str, x: Tensor) -> str:
+    """Another way must beat the usual one by more than noise."""
     x.fill_(1)
-    evicting, best = torch.zeros(16 << 20), dict.fromkeys(ways, math.inf)
-    for _ in range(7):
+    evicting, laps = torch.zeros(8 << 20), {name: list[float]() for name in ways}
+    for _ in range(9):
         for name, conv in ways.items():
-            evicting += 1  # Inside a network, the input is in cache and the kernel is not.
+            if math.prod(conv.layer.kernel_shape) > 100_000:
+                evicting += 1  # Inside a network, the input is in cache and a large kernel is not.
             x *= 1
             start = time.perf_counter()
             conv(x)
-            best[name] = min(best[name], time.perf_counter() - start)
-    return min(best, key=best.__getitem__)
+            laps[name].append(time.perf_counter() - start)
+    return min(laps, key=lambda name: statistics.median(laps[name]) * (0.93 if name == usual else 1))

@@ -1,0 +1,84 @@
+"""What the benchmarks share: models, the peers' process, and interleaved timing."""
+
+import json
+import os
+import runpy
+import statistics
+import subprocess
+import sys
+import time
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+SHARED = ROOT.parent / "shared"
+DOG = SHARED / "data/photos/dog.jpg"
+COCO = SHARED / "data/coco"
+BCCD = SHARED / "data/bccd"
+
+
+def model_files(name, folder):
+    """A real model if there is one. Else its record's noise, with objectness low as in a photo."""
+    if (weights := SHARED / f"models/{name}.weights").exists():
+        return weights.with_suffix(".cfg"), weights
+    cfg, weights = SHARED / f"reference/official/{name}.cfg", Path(folder, f"{name}.weights")
+    record = json.loads(cfg.with_suffix(".json").read_text())
+    record["blocks"] = [[1, -34.5, -33.5] if b == [1, -4.5, -3.5] else b for b in record["blocks"]]
+    runpy.run_path(str(SHARED / "reference/synth.py"))["write_weights"](record, weights)
+    return cfg, weights
+
+
+def peer_python():
+    """The interpreter with OpenCV 4.14 and OpenVINO: $PEER_PYTHON, or one made on first use."""
+    python = Path(os.environ.get("PEER_PYTHON", ROOT / ".venv-peers/bin/python"))
+    if not python.exists():
+        venv.create(ROOT / ".venv-peers", with_pip=True)
+        install = [python, "-m", "pip", "install", "-qr", ROOT / "benchmarks/peers.txt"]
+        subprocess.run(install, check=True, stdout=sys.stderr)
+    return python
+
+
+class Peer:
+    """A contender in its own process. Calling it runs it once, and returns the seconds taken."""
+
+    def __init__(self, *arguments):
+        command = [peer_python(), ROOT / "benchmarks/peer.py", *map(str, arguments)]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self.process = subprocess.Popen(command, text=True, **pipes)
+
+    def __call__(self):
+        print(file=self.process.stdin, flush=True)
+        return float(self.process.stdout.readline())
+
+    def __del__(self):
+        self.process.communicate()
+
+
+def timed(function, *arguments):
+    def once():
+        start = time.perf_counter()
+        function(*arguments)
+        return time.perf_counter() - start
+
+    return once
+
+
+def interleaved(contenders, rounds, seconds=0.3):
+    """Each contender's time in each round. They take turns, so all meet the same noise."""
+    laps = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, once in contenders.items():
+            time.sleep(0.05)  # The last one's threads stop spinning.
+            repeats = max(round(seconds / once()), 1)
+            laps[name].append(statistics.median(once() for _ in range(repeats)))
+    return laps
+
+
+def speedup(laps, name, over):
+    return statistics.median(a / b for a, b in zip(laps[over], laps[name], strict=True))
+
+
+def markdown(headers, rows):
+    for row in [headers, ["---"] * len(headers), *rows]:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+    print()

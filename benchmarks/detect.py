@@ -1,0 +1,66 @@
+"""`detector(array)` beside OpenCV 4.14's DetectionModel, and the forward pass beside OpenVINO."""
+
+import argparse
+import statistics
+import tempfile
+from pathlib import Path
+
+import cv2
+import torch
+from common import COCO, DOG, Peer, interleaved, markdown, model_files, speedup, timed
+
+from pydarknet import Detector, Network, dnn
+
+MODES = {
+    "fp32": {},
+    "fp32 compiled": {"compile": True},
+    "bf16": {"precision": "bf16"},
+    "int8": {"precision": "int8", "calibration": COCO / "calibration"},
+}
+RIVALS = {"fp32 compiled": "f32", "bf16": "bf16", "int8": "bf16"}
+
+
+def compare(spec, folder, options):
+    name, _, size = spec.partition("@")
+    files, pixels = model_files(name, folder), cv2.imread(str(DOG))
+    settings, threads = {"size": size or None, "device": "cpu"}, torch.get_num_threads()
+    detectors = {mode: Detector.load(*files, **settings, **MODES[mode]) for mode in options.modes}
+    graph = detectors[options.modes[0]].graph
+    adapter = dnn.DetectionModel(*files)
+    adapter.setInputParams(1 / 255, graph.size, swapRB=True)
+    contenders = {"OpenCV": Peer("opencv_detect", threads, *files, DOG, *graph.size)}
+    contenders |= {mode: timed(detector, pixels) for mode, detector in detectors.items()}
+    contenders["dnn"] = timed(adapter.detect, pixels, 0.25, 0.45)
+    rivals = {m: f"OpenVINO {p}" for m, p in RIVALS.items() if options.openvino and m in detectors}
+    if rivals:
+        images, onnx = detectors[options.modes[0]].prepare([pixels])[0], Path(folder, "plain.onnx")
+        network = Network.load(*files, size=size or None)
+        torch.onnx.export(network, (images.contiguous(),), onnx, verbose=False)
+        for rival in set(rivals.values()):
+            contenders[rival] = Peer("openvino_forward", threads, onnx, rival.split()[1])
+        contenders |= {f"{m} forward": timed(detectors[m].engine, images) for m in rivals}
+    laps = interleaved(contenders, options.rounds)
+    ratios = [speedup(laps, mode, "OpenCV") for mode in [*detectors, "dnn"]]
+    ratios += [speedup(laps, f"{mode} forward", rival) for mode, rival in rivals.items()]
+    headers = ["Model", "OpenCV, ms", *detectors, "dnn", *(f"{m} to {r}" for m, r in rivals.items())]
+    label, peer = "{} {}x{}".format(name, *graph.size), statistics.median(laps["OpenCV"])
+    return headers, [label, f"{1000 * peer:.1f}", *(f"{ratio:.2f}" for ratio in ratios)]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    usual = ["yolov4", "yolov3", "yolov4-tiny", "yolo-fastest-1.1"]
+    parser.add_argument("models", nargs="*", default=usual, help="NAME or NAME@WxH")
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--openvino", action="store_true")
+    options, rows = parser.parse_args(), []
+    for spec in options.models:
+        with tempfile.TemporaryDirectory() as folder:
+            headers, row = compare(spec, folder, options)
+        rows.append(row)
+    markdown(headers, rows)
+
+
+if __name__ == "__main__":
+    main()
