@@ -42,7 +42,13 @@ def compare(spec, folder, options):
     laps = interleaved(contenders, options.rounds)
     ratios = [speedup(laps, mode, "OpenCV") for mode in [*detectors, "dnn"]]
     ratios += [speedup(laps, f"{mode} forward", rival) for mode, rival in rivals.items()]
-    headers = ["Model", "OpenCV, ms", *detectors, "dnn", *(f"{m} to {r}" for m, r in rivals.items())]
+    headers = [
+        "Model",
+        "OpenCV, ms",
+        *detectors,
+        "dnn",
+        *(f"{m} to {r}" for m, r in rivals.items()),
+    ]
     label, peer = "{} {}x{}".format(name, *graph.size), statistics.median(laps["OpenCV"])
     return headers, [label, f"{1000 * peer:.1f}", *(f"{ratio:.2f}" for ratio in ratios)]
 

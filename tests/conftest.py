@@ -1,8 +1,12 @@
 import importlib.util
 import json
 import os
+import runpy
+import subprocess
+import sys
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 
@@ -12,6 +16,15 @@ from pydarknet.graph import Graph
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
 REFERENCE = SHARED / "reference"
+SHAPES, SHAPES_PICTURE = ROOT / "examples/shapes.pt", ROOT / "examples/shapes.jpg"
+RESAVED = {
+    "CRLF": lambda text: text.replace("\n", "\r\n"),
+    "CR": lambda text: text.replace("\n", "\r"),
+    "byte-order mark": lambda text: "\ufeff" + text,
+    "no final newline": str.rstrip,
+    "blank lines": lambda text: "\n" + text.replace("\n", "\n \n"),
+    "tabs and spaces": lambda text: text.replace("\n", " \t\n\t"),
+}
 
 
 @pytest.fixture(scope="session")
@@ -60,6 +73,57 @@ def dog(shared):
     return shared / "data/photos/dog.jpg"
 
 
+@pytest.fixture(scope="session")
+def detector():
+    from pydarknet import Detector
+
+    return Detector.load(SHAPES)
+
+
+@pytest.fixture
+def shapes(tmp_path):
+    """The bundled model as a cfg and weights, with its names beside them."""
+    from pydarknet.converting import convert
+
+    convert(SHAPES, None, weights := tmp_path / "model/shapes.weights")
+    return weights.with_suffix(".cfg"), weights
+
+
+@pytest.fixture
+def shapes_data(tmp_path):
+    """A small data set of pictures that the bundled model has not seen."""
+    return write_shapes(tmp_path / "set")
+
+
+def write_shapes(folder, train=24, valid=8):
+    scene, random = (
+        runpy.run_path(str(ROOT / "examples/train_shapes.py"))["scene"],
+        np.random.default_rng(1),
+    )
+    for split, count in {"train": train, "valid": valid}.items():
+        (folder / split).mkdir(parents=True)
+        for number in range(count):
+            picture, labels = scene(random)
+            cv2.imwrite(str(folder / split / f"{number}.jpg"), picture)
+            (folder / split / f"{number}.txt").write_text(labels)
+    (folder / "shapes.names").write_text("circle\nsquare\ntriangle\n")
+    (folder / "shapes.data").write_text("train = train\nvalid = valid\nnames = shapes.names\n")
+    return folder / "shapes.data"
+
+
+def assert_same(a, b):
+    assert a.names == b.names
+    np.testing.assert_allclose(a.scores, b.scores, atol=1e-4)
+    np.testing.assert_allclose(a.boxes, b.boxes, atol=0.01)
+
+
+def run_python(*arguments, status=0, **settings):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, **settings)
+    assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
+    return done
+
+
 @pytest.fixture(autouse=True)
 def scratch_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -104,3 +168,13 @@ def random_network(graph, seed=0):
         values = (stored.fill or 0) + random.uniform(-spread, spread, stored.shape)
         tensors[key] = values.astype(np.float32)
     return Network(Model(graph, tensors)).eval()
+
+
+def write_video(name, frames, rate=25):
+    """The bundled picture, sliding to the right."""
+    picture, codec = cv2.imread(str(SHAPES_PICTURE)), "MJPG" if name.endswith(".avi") else "mp4v"
+    writer = cv2.VideoWriter(name, cv2.VideoWriter.fourcc(*codec), rate, picture.shape[1::-1])
+    for number in range(frames):
+        writer.write(np.roll(picture, number, 1))
+    writer.release()
+    return name

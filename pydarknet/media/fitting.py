@@ -74,7 +74,9 @@ def network_input(
 ) -> Tensor:
     """A channels-last batch of RGB in 0..1, from pixels in OpenCV's layout."""
     width, height = fits[0].size
-    batch = torch.empty(len(images), height, width, images[0].shape[2], dtype=torch.float32, device=device)
+    batch = torch.empty(
+        len(images), height, width, images[0].shape[2], dtype=torch.float32, device=device
+    )
     for canvas, pixels, fit in zip(batch, images, fits, strict=True):
         rows = taps(pixels.shape[0], fit.inner[1], height)
         columns = taps(pixels.shape[1], fit.inner[0], width)
@@ -94,7 +96,9 @@ def network_input(
 
 def _resample(pixels: np.ndarray, rows: Taps, columns: Taps, device: torch.device) -> Tensor:
     def upload(tensor: Tensor) -> Tensor:
-        return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+        return (tensor.pin_memory() if device.type == "cuda" else tensor).to(
+            device, non_blocking=True
+        )
 
     # Only the rows in use travel, so a large photo costs little more than a small one.
     lines = upload(torch.from_numpy(pixels[torch.stack(rows[:2]).numpy()]))

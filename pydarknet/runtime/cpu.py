@@ -32,7 +32,10 @@ _POINTS = {
 }
 """Winograd's kernel transform, by tile size."""
 BAND_BYTES = 4 << 20
-_ACTIVATIONS = {name: round(1000 * slope) for name, slope in SLOPES.items()} | {"mish": -1, "swish": -2}
+_ACTIVATIONS = {name: round(1000 * slope) for name, slope in SLOPES.items()} | {
+    "mish": -1,
+    "swish": -2,
+}
 """As the kernels take them."""
 
 
@@ -151,7 +154,9 @@ class PointwiseConv(CpuConv):
 class DepthwiseConv(CpuConv):
     @staticmethod
     def accepts(layer: Convolutional) -> bool:
-        is_plain = layer.size == 2 * layer.margin + 1 and layer.spread == len(set(layer.strides)) == 1
+        is_plain = (
+            layer.size == 2 * layer.margin + 1 and layer.spread == len(set(layer.strides)) == 1
+        )
         is_depthwise = layer.groups == layer.filters == layer.inputs[0].channels
         return is_plain and is_depthwise and kernels_can_finish(layer)
 
@@ -212,10 +217,15 @@ class WinogradConv(CpuConv):
         out = empty_map(images, filters, height, width, dtype=self.dtype)
         ending, kernels = (self.bias, *self.ending(residual, out)), self.kernels
         for first, count in self._bands(images, height, width):
-            tiles, band = empty_map(1, self.depth, 1, count, dtype=self.dtype), (self.tile, first, count)
+            tiles, band = (
+                empty_map(1, self.depth, 1, count, dtype=self.dtype),
+                (self.tile, first, count),
+            )
             kernels.tiles_in(x, height, width, channels, *band, tiles, scratch=self.depth)
             products = dense(self.conv(tiles))
-            kernels.tiles_out(products, height, width, filters, *band, *ending, scratch=36 * filters)
+            kernels.tiles_out(
+                products, height, width, filters, *band, *ending, scratch=36 * filters
+            )
         return out
 
 
@@ -280,7 +290,9 @@ class Int8Conv(CpuConv):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         (images, channels, height, width), margin = x.shape, self.padding[0]
-        padded = empty_map(images, channels, height + 2 * margin, width + 2 * margin, dtype=torch.uint8)
+        padded = empty_map(
+            images, channels, height + 2 * margin, width + 2 * margin, dtype=torch.uint8
+        )
         source = dense(x), images, height, width, channels, margin, _ACTIVATIONS[self.incoming]
         self.kernels.quantize(*source, *self.mapping, padded)
         return self.finish(self.conv(padded), self.unfused, residual)

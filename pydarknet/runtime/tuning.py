@@ -53,7 +53,9 @@ class Chooser:
             key = f"{layer.inputs[0]} {layer.filters} {layer.describe()} {dtype}"
             if self._winners.get(key) not in names:
                 ways = {name: _WAYS[name](*parts) for name in names}
-                self._winners[key] = _fastest(ways, name, cpu.empty_map(1, *layer.inputs[0], dtype=dtype))
+                self._winners[key] = _fastest(
+                    ways, name, cpu.empty_map(1, *layer.inputs[0], dtype=dtype)
+                )
             name = self._winners[key]
         return _WAYS[name](*parts)
 
@@ -107,4 +109,6 @@ def _fastest(ways: dict[str, FastConv], usual: str, x: Tensor) -> str:
             start = time.perf_counter()
             conv(x)
             laps[name].append(time.perf_counter() - start)
-    return min(laps, key=lambda name: statistics.median(laps[name]) * (0.93 if name == usual else 1))
+    return min(
+        laps, key=lambda name: statistics.median(laps[name]) * (0.93 if name == usual else 1)
+    )

@@ -5,4 +5,15 @@ from pydarknet.runtime.kernels.product import BLOCK
 from pydarknet.runtime.kernels.thin import depthwise, pointwise
 from pydarknet.runtime.kernels.winograd import tiles_fused, tiles_in, tiles_out
 
-__all__ = ["BLOCK", "activate", "depthwise", "max_pool", "pointwise", "quantize", "resample", "tiles_fused", "tiles_in", "tiles_out"]
+__all__ = [
+    "BLOCK",
+    "activate",
+    "depthwise",
+    "max_pool",
+    "pointwise",
+    "quantize",
+    "resample",
+    "tiles_fused",
+    "tiles_in",
+    "tiles_out",
+]

@@ -146,13 +146,20 @@ def resample(
     """Blend BGR bytes into RGB floats in 0..1. See `media.fitting.taps`."""
     start, stop = share(tall, thread, threads)
     for y in range(start, stop):
-        top, bottom, down = integer(tops, y) * pitch, integer(bottoms, y) * pitch, broadcast(downs, y)
+        top, bottom, down = (
+            integer(tops, y) * pitch,
+            integer(bottoms, y) * pitch,
+            broadcast(downs, y),
+        )
         for at in range(0, pitch + LANES, LANES):
             upper = read_bytes(pixels, top + at, pitch - at)
             lower = read_bytes(pixels, bottom + at, pitch - at)
             store(line, at, (upper + down * (lower - upper)) * (1 / 255))
         for x in range(wide):
-            left, right = load(line, integer(lefts, x) * channels), load(line, integer(rights, x) * channels)
+            left, right = (
+                load(line, integer(lefts, x) * channels),
+                load(line, integer(rights, x) * channels),
+            )
             value = left + broadcast(acrosses, x) * (right - left)
             value = swap_red_and_blue(value) if channels > 1 else value
             write(out, y * out_pitch + x * channels, value, channels)

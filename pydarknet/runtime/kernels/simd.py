@@ -129,7 +129,9 @@ def _access(item: Any, result: Any, extra: list[Any], emit: Callable[..., Any]) 
 
 def _masked(builder: Any, action: str, place: Any, lanes: Any, count: Any) -> Any:
     """Load or store the first `count` lanes only. A load takes the others from `lanes`."""
-    mask = builder.icmp_signed("<", _WORDS(list(range(LANES))), repeat(builder, builder.trunc(count, _WORD)))
+    mask = builder.icmp_signed(
+        "<", _WORDS(list(range(LANES))), repeat(builder, builder.trunc(count, _WORD))
+    )
     place, is_load = builder.bitcast(place, lanes.type.as_pointer()), action == "load"
     operands = [place, _WORD(1), mask, lanes] if is_load else [lanes, place, _WORD(1), mask]
     kind = ir.FunctionType(lanes.type if is_load else ir.VoidType(), [x.type for x in operands])
@@ -140,7 +142,9 @@ def _masked(builder: Any, action: str, place: Any, lanes: Any, count: Any) -> An
 
 def _reader(item: Any, widen: Callable[[Any, Any], Any]) -> Any:
     def emit(builder: Any, place: Any, count: Any) -> Any:
-        return widen(builder, _masked(builder, "load", place, ir.VectorType(item, LANES)(None), count))
+        return widen(
+            builder, _masked(builder, "load", place, ir.VectorType(item, LANES)(None), count)
+        )
 
     return _access(item, _VECTOR, [types.intp], emit)
 
@@ -187,14 +191,20 @@ _read_floats, _write_floats = _reader(_FLOAT, lambda _, x: x), _writer(_FLOAT, l
 _read_bf16, _write_bf16 = _reader(_HALF, _from_bf16), _writer(_HALF, _to_bf16)
 
 inlined = njit(
-    forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False
+    forceinline=True,
+    error_model="numpy",
+    no_cpython_wrapper=True,
+    no_cfunc_wrapper=True,
+    _nrt=False,
 )
 
 
 @inlined
 def read(buffer: Buffer, index: int, count: int) -> Vector:
     """The first `count` lanes from a map, and zeros in the rest."""
-    return _read_bf16(buffer - 1, index, count) if buffer & 1 else _read_floats(buffer, index, count)
+    return (
+        _read_bf16(buffer - 1, index, count) if buffer & 1 else _read_floats(buffer, index, count)
+    )
 
 
 @inlined

@@ -79,7 +79,11 @@ def depthwise(
             for row in range(first, last):
                 for j in range(0, taps, 3):
                     tap = c * size * taps + ((row - origin - top) * taps + j) * LANES
-                    u, v, w = load(weights, tap), load(weights, tap + LANES), load(weights, tap + 2 * LANES)
+                    u, v, w = (
+                        load(weights, tap),
+                        load(weights, tap + LANES),
+                        load(weights, tap + 2 * LANES),
+                    )
                     at = row % size * pitch + j * channels + c
                     for to in range(0, wide * LANES, LANES):
                         total = load(sums, to) + load(ring, at) * u + load(ring, at + channels) * v

@@ -51,7 +51,15 @@ def _corner(number: int, height: int, width: int, tile: int) -> tuple[int, int, 
 
 @inlined
 def _tile_in(
-    x: Buffer, height: int, width: int, channels: int, tile: int, number: int, out: Buffer, to: int, patch: Buffer
+    x: Buffer,
+    height: int,
+    width: int,
+    channels: int,
+    tile: int,
+    number: int,
+    out: Buffer,
+    to: int,
+    patch: Buffer,
 ) -> None:
     """Write one transformed tile as (point, channel)."""
     (image, top, left), side = _corner(number, height, width, tile), tile + 2
@@ -139,7 +147,20 @@ def tiles_out(
     start, stop = share(count, thread, threads)
     for n in range(start, stop):
         at = n * (tile + 2) * (tile + 2) * filters
-        _tile_out(products, at, height, width, filters, tile, first + n, bias, activation, residual, out, patch)
+        _tile_out(
+            products,
+            at,
+            height,
+            width,
+            filters,
+            tile,
+            first + n,
+            bias,
+            activation,
+            residual,
+            out,
+            patch,
+        )
 
 
 @Kernel
@@ -175,7 +196,23 @@ def tiles_fused(
         for point in range(36):
             for f in range(point * filters, (point + 1) * filters, span):
                 for n in range(0, members, BLOCK):
-                    rows, to = tiles + 4 * (n * depth + point * channels), products + 4 * (n * breadth + f)
+                    rows, to = (
+                        tiles + 4 * (n * depth + point * channels),
+                        products + 4 * (n * breadth + f),
+                    )
                     multiply(rows, depth, weights + 4 * f * channels, channels, span, to, breadth)
         for n in range(members):
-            _tile_out(products, n * breadth, height, width, filters, 4, first + n, bias, activation, residual, out, patch)
+            _tile_out(
+                products,
+                n * breadth,
+                height,
+                width,
+                filters,
+                4,
+                first + n,
+                bias,
+                activation,
+                residual,
+                out,
+                patch,
+            )

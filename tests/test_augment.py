@@ -1,0 +1,98 @@
+"""Boxes follow their pixels through every augmentation."""
+
+import itertools
+
+import numpy as np
+import pytest
+from conftest import graph_of
+
+from pydarknet.data.augment import Augmenter, Scene
+
+SIZE = 160, 96
+
+
+def scenes(net, head="", count=60, channels=3):
+    """Augmented scenes from black pictures with one rectangle each. Its class is its grey level."""
+    graph = graph_of(
+        f"[conv] filters=6 [yolo] classes=1 anchors=8,8 {head}",
+        f"width=32 height=32 channels={channels} {net}",
+    )
+    for seed in range(count):
+        random, levels = np.random.default_rng(seed), itertools.count(250, -30)
+
+        def pick(random=random, levels=levels):
+            width, height = random.integers(200, 400, 2)
+            left, top, wide, tall = (
+                random.uniform([0, 0, 0.2, 0.2], [0.6, 0.6, 0.4, 0.4]) * ([width, height] * 2)
+            ).astype(int)
+            pixels, level = np.zeros((height, width, channels), np.uint8), next(levels)
+            pixels[top : top + tall, left : left + wide] = level
+            return Scene(pixels, np.array([[left, top, left + wide, top + tall, level]], float))
+
+        yield Augmenter(graph, SIZE, pick, random).scene()
+
+
+def covered(box, growth):
+    left, top, right, bottom = box[:4] + np.multiply(growth, [-1, -1, 1, 1])
+    x, y = np.meshgrid(np.arange(SIZE[0]) + 0.5, np.arange(SIZE[1]) + 0.5)
+    return (left < x) & (x < right) & (top < y) & (y < bottom)
+
+
+@pytest.mark.parametrize(
+    "net", ["flip=0", "", "letter_box=1", "mosaic=1", "mosaic=1 mosaic_bound=1 letter_box=1"]
+)
+@pytest.mark.parametrize("head", ["jitter=0", "jitter=0.4 resize=1.5", "resize=0.7"])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_geometry(net, head, channels):
+    checked = 0
+    for pixels, boxes in scenes(net, head, channels=channels):
+        assert pixels.shape == (96, 160, channels)
+        for box in boxes:
+            is_object = pixels[..., 0] == box[4]
+            assert is_object[covered(box, -1.5)].all()
+            checked += 1
+        labelled = np.any([covered(box, 1) for box in boxes], 0) if len(boxes) else False
+        assert ((pixels[..., 0] >= 160) & ~labelled).sum() <= max(SIZE)  # Slivers under a pixel go.
+    assert checked > 40
+
+
+@pytest.mark.parametrize(
+    "net",
+    ["hue=.1 saturation=1.5 exposure=1.5", "blur=1", "blur=9", "gaussian_noise=10", "mixup=1"],
+)
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_appearance(net, channels):
+    changed = 0
+    for pixels, boxes in scenes(net, "jitter=0", channels=channels):
+        near = np.any([covered(box, 9) for box in boxes], 0)
+        assert (
+            all(pixels[covered(box, -4)].min() > 80 for box in boxes) and pixels[~near].max() < 70
+        )
+        changed += (
+            not (pixels[covered(boxes[0], -1.5)] == boxes[0, 4]).all()
+            or pixels[~covered(boxes[0], 1.5)].any()
+        )
+    assert changed > 10
+
+
+def test_cutmix_keeps_boxes_that_mostly_show():
+    pasted = dropped = 0
+    for pixels, boxes in scenes("cutmix=1", "jitter=0", count=300):
+        for box in boxes:
+            inside = (pixels[..., 0] == box[4])[covered(box, -1)]
+            assert inside.all() if box[4] == 220 else inside.mean() > 0.4
+        pasted += 220 in boxes[:, 4]
+        dropped += 250 not in boxes[:, 4]
+    assert pasted > 10 and dropped > 10
+
+
+def test_flip_and_max():
+    assert max(len(boxes) for _, boxes in scenes("mosaic=1", "max=1")) == 1
+    picture = np.zeros((96, 160, 3), np.uint8)
+    source = Scene.labelled(picture, np.float32([[0, 0.25, 0.5, 0.125, 0.25]]))
+    graph = graph_of("[conv] filters=6 [yolo] classes=1 anchors=8,8 jitter=0")
+    rows = {
+        tuple(Augmenter(graph, SIZE, lambda: source, np.random.default_rng(s)).scene().labels()[0])
+        for s in range(9)
+    }
+    assert rows == {(0, 0.25, 0.5, 0.125, 0.25), (0, 0.75, 0.5, 0.125, 0.25)}
