@@ -15,6 +15,12 @@ SHARED = ROOT.parent / "shared"
 DOG = SHARED / "data/photos/dog.jpg"
 COCO = SHARED / "data/coco"
 BCCD = SHARED / "data/bccd"
+_PARENT = """
+import resource, subprocess, sys, time
+start, quiet = time.perf_counter(), subprocess.DEVNULL
+subprocess.run(sys.argv[1:], stdout=quiet, stderr=quiet, check=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e6)
+"""
 
 
 def model_files(name, folder):
@@ -41,8 +47,8 @@ def peer_python():
 class Peer:
     """A contender in its own process. Calling it runs it once, and returns the seconds taken."""
 
-    def __init__(self, *arguments):
-        command = [peer_python(), ROOT / "benchmarks/peer.py", *map(str, arguments)]
+    def __init__(self, *arguments, program=None):
+        command = [*(program or [peer_python(), ROOT / "benchmarks/peer.py"]), *map(str, arguments)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.process = subprocess.Popen(command, text=True, **pipes)
 
@@ -61,6 +67,17 @@ def timed(function, *arguments):
         return time.perf_counter() - start
 
     return once
+
+
+def command(*arguments):
+    """Run pydarknet as a whole process. Returns its seconds and its peak megabytes."""
+    return process(sys.executable, "-m", "pydarknet", *arguments)
+
+
+def process(*arguments):
+    """Started from a small parent, since a child's peak memory begins at its parent's."""
+    parent = [sys.executable, "-c", _PARENT, *map(str, arguments)]
+    return tuple(map(float, subprocess.check_output(parent).split()))
 
 
 def interleaved(contenders, rounds, seconds=0.3):

@@ -1,11 +1,14 @@
 """Overlap measures and non-maximum suppression. A box is left, top, right, bottom."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
 _FEW = 64
 """Up to here, a matrix of all pairs takes fewer operations than a sweep."""
-_ROUND = 2048
+_ROUND = 1024
 """Candidates taken per round of NMS, which bounds the pairs when all of them overlap."""
 
 
@@ -69,40 +72,60 @@ def nms(
     A kept box removes lower ones whose IoU with it, less the distance penalty to `power`, is
     above `limit`.
     """
-    order = scores.argsort(descending=True, stable=True)
-    kept = order[:0]
-    for newcomers in order.split(_ROUND) if len(order) else ():
-        ranked = torch.cat([kept, newcomers])
-        chosen = boxes[ranked]
-        higher, lower = neighbours(chosen, groups[ranked], (1 - limit) / max(2 * limit, 1e-9))
-        a, b = chosen[higher], chosen[lower]
-        measure = iou(a, b) if power is None else iou(a, b) - distance_penalty(a, b) ** power
-        clash = measure > limit
-        kept = ranked[survivors(len(ranked), higher[clash], lower[clash])]
+    order, reach = scores.argsort(descending=True, stable=True), (1 - limit) / max(2 * limit, 1e-9)
+    kept, edges = order[:0], boxes.T.contiguous()  # Arithmetic is far quicker edge by edge.
+
+    def clashes(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
+        """Places in `ours` and `theirs`. If they are one list, the first is the later place."""
+        i, j = _neighbours(edges[:, ours], groups[ours], edges[:, theirs], groups[theirs], reach)
+        if ours is theirs:
+            i, j = _where(i > j, i, j)
+        a, b = (edges[:, each].index_select(1, at).T for each, at in ((ours, i), (theirs, j)))
+        measure = iou(a, b)
+        if power is not None:
+            i, j, a, b, measure = _where(measure > limit, i, j, a, b, measure)
+            measure = measure - distance_penalty(a, b) ** power
+        return _where(measure > limit, i, j)
+
+    for newcomers in order.split(_ROUND):
+        if len(kept):
+            beaten, _ = clashes(newcomers, kept)
+            newcomers = newcomers[torch.bincount(beaten, minlength=len(newcomers)) == 0]
+        if len(newcomers) > 1:
+            lower, higher = clashes(newcomers, newcomers)
+            newcomers = newcomers[survivors(len(newcomers), higher, lower)]
+        kept = torch.cat([kept, newcomers])
     return kept
 
 
-def neighbours(boxes: Tensor, groups: Tensor, reach: float) -> tuple[Tensor, Tensor]:
-    """Pairs i < j in one group, among them all whose centres are within `reach` of both widths.
+def _where(mask: Tensor, *columns: Tensor) -> Any:
+    (rows,) = mask.nonzero(as_tuple=True)
+    return [column[rows] for column in columns]
 
-    Boxes with an IoU above t are within (1 - t) / 2t of either's width, so a sweep along x finds
+
+def _neighbours(
+    ours: Tensor, our_groups: Tensor, theirs: Tensor, their_groups: Tensor, reach: float
+) -> Sequence[Tensor]:
+    """Pairs in one group, among them all whose centres are within `reach` times our box's width.
+
+    Boxes with an IoU above t are within (1 - t) / 2t of either's width, so a search along x finds
     them without a matrix of all pairs.
     """
-    if len(boxes) <= _FEW:
-        return (groups[:, None] == groups).triu(1).nonzero(as_tuple=True)  # type: ignore[return-value]
-    left, right = boxes[:, 0], boxes[:, 2]
-    # Squashed into a range of whole numbers each, the groups lie apart on one line.
-    centre = ((left + right) / 2).nan_to_num(0)
-    ends = torch.stack([centre, centre + ((right - left) * (reach + 1e-3)).nan_to_num(0)])
-    ticks = (ends / (1 + ends.abs()) * 2**24).long() + groups * 2**26
-    places, order = ticks[0].sort()
-    numbers = torch.arange(len(boxes), device=boxes.device)
-    counts = (torch.searchsorted(places, ticks[1, order] + 5) - numbers - 1).clamp(min=0)
-    first = torch.repeat_interleave(counts)
-    second = torch.arange(len(first), device=boxes.device)
-    second += (numbers + 1 + counts - counts.cumsum(0))[first]
-    first, second = order[first], order[second]
-    return torch.minimum(first, second), torch.maximum(first, second)
+    if len(our_groups) * len(their_groups) <= _FEW**2:
+        return (our_groups[:, None] == their_groups).nonzero(as_tuple=True)
+
+    def ticks(x: Tensor, groups: Tensor) -> Tensor:
+        """Squashed into a range of whole numbers each, the groups lie apart on one line."""
+        x = x.nan_to_num(0)
+        return (x / (1 + x.abs()) * 2**24).long() + groups * 2**26
+
+    places, order = ticks((theirs[0] + theirs[2]) / 2, their_groups).sort()
+    centre, span = (ours[0] + ours[2]) / 2, (ours[2] - ours[0]).abs() * (reach + 1e-3)
+    starts = torch.searchsorted(places, ticks(centre - span, our_groups) - 4)
+    counts = torch.searchsorted(places, ticks(centre + span, our_groups) + 5) - starts
+    i = torch.repeat_interleave(counts := counts.clamp(min=0))
+    steps = torch.arange(len(i), device=i.device)
+    return i, order[steps + (starts + counts - counts.cumsum(0))[i]]
 
 
 def survivors(count: int, higher: Tensor, lower: Tensor) -> Tensor:

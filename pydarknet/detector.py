@@ -22,6 +22,7 @@ from pydarknet.media.images import Picture, to_pixels
 from pydarknet.media.video import Video
 from pydarknet.network import Network
 from pydarknet.predictor import Predictor, batched, size_of
+from pydarknet.runtime import backend
 from pydarknet.weights import Model
 
 OnError = Callable[[DarknetError], None]
@@ -76,6 +77,7 @@ class Detector(Predictor):
         **options: Any,
     ) -> "Detector":
         """From a cfg and weights, a .pt file or a catalogue name. See the class for options."""
+        backend.keep_freed_memory()  # Packed weights can then reuse the room of plain ones.
         return cls(load_model(model, weights, names=names, size=size), **options)
 
     @overload

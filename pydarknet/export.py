@@ -58,8 +58,7 @@ def export_onnx(network: Network, path: files.PathLike, dynamic_size: bool = Fal
     program.model.metadata_props.update(_metadata(graph, network.names))
     for node in program.model.graph.all_nodes():  # Stack traces, with this machine's paths.
         node.metadata_props.clear()
-    with files.atomic(path) as partial:
-        partial.write_bytes(program.model_proto.SerializeToString())
+    files.write_bytes(path, program.model_proto.SerializeToString())
 
 
 def _metadata(graph: Graph, names: list[str] | None) -> dict[str, str]:

@@ -105,9 +105,13 @@ def atomic(path: PathLike) -> Iterator[Path]:
                 partial.unlink()
 
 
-def write_text(path: PathLike, text: str) -> None:
+def write_bytes(path: PathLike, data: bytes) -> None:
     with atomic(path) as partial:
-        partial.write_bytes(text.encode("utf-8", "surrogateescape"))
+        partial.write_bytes(data)
+
+
+def write_text(path: PathLike, text: str) -> None:
+    write_bytes(path, text.encode("utf-8", "surrogateescape"))
 
 
 def refuse_different(path: Path, text: str) -> None:

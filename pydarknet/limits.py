@@ -15,4 +15,5 @@ LABELS_PER_IMAGE = 100_000
 
 def enforce(where: object, amount: int, limit: int, unit: str) -> None:
     if amount > limit:
-        raise DarknetError(f"{where}: {amount:,} {unit} is past the limit of {limit:,}.")
+        shown = f"{amount:,}" if amount < 10**18 else "an enormous number of"
+        raise DarknetError(f"{where}: {shown} {unit} is past the limit of {limit:,}.")

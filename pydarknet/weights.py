@@ -102,7 +102,9 @@ class WeightsFile:
     def layers_held(self, graph: Graph) -> int | None:
         """How many of the graph's layers the file holds, if it ends between two of them."""
         held = [count for count, end in enumerate(self._ends(graph), 1) if end == self.size]
-        return held[-1] if held and self.size > self.header_bytes else None
+        return (
+            held[-1] if held and (self.size > self.header_bytes or not graph.parameters) else None
+        )
 
     def classes_that_fit(self, graph: Graph) -> int | None:
         """The class count with which the graph would need exactly this file."""

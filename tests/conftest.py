@@ -9,6 +9,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
+import torch
 
 from pydarknet.cfg import Cfg
 from pydarknet.graph import Graph
@@ -25,6 +26,18 @@ RESAVED = {
     "blank lines": lambda text: "\n" + text.replace("\n", "\n \n"),
     "tabs and spaces": lambda text: text.replace("\n", " \t\n\t"),
 }
+
+
+def pytest_xdist_setupnodes():
+    os.environ["OMP_NUM_THREADS"] = "1"  # The workers already fill the cores.
+
+
+@pytest.fixture
+def threads(request):
+    earlier = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(earlier)
 
 
 @pytest.fixture(scope="session")
@@ -126,6 +139,7 @@ def run_python(*arguments, status=0, **settings):
 
 @pytest.fixture(autouse=True)
 def scratch_directory(tmp_path, monkeypatch):
+    torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYDARKNET_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("PYDARKNET_MIRROR", (tmp_path / "no-mirror").as_uri())

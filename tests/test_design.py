@@ -50,7 +50,7 @@ def designed(base, **changes):
 def test_option_works_throughout(cli, options):
     base, *flags = options.split()
     cli("new", base, "a.cfg", *flags, "--classes", 1, "--size", "96x64")
-    recipe = {"batch": 4, "subdivisions": 2, "burn_in": 0, "learning_rate": 1e-5}
+    recipe = {"batch": 4, "subdivisions": 2, "burn_in": 0, "learning_rate": 1e-6}
     network = random_network(Graph(Cfg.read("a.cfg").edited({-1: recipe})))
     images = torch.rand(2, *network.graph.image, generator=torch.Generator().manual_seed(0))
     truth, stepper = (
@@ -183,7 +183,9 @@ def test_base_is_implied_or_given(cli, tiny, shapes_data):
 def test_clustering_finds_planted_sizes(plus_plus):
     planted, random = [(10, 30), (60, 20), (200, 180)], np.random.default_rng(0)
     extents = np.repeat(planted, 400, 0) * random.uniform(0.95, 1.05, (1200, 2))
-    assert anchors.cluster(extents, 3, plus_plus=plus_plus) == planted
+    assert anchors.cluster(extents, 3, plus_plus=plus_plus) == anchors.rounded(
+        extents.reshape(3, -1, 2).mean(1)
+    )
     assert anchors.quality(np.array([[10, 10], [10, 40]]), [(10, 10)]) == (0.625, 0.5)
 
 

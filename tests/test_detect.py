@@ -129,7 +129,8 @@ def test_other_arrays_are_refused(detector, image):
         detector(image)
 
 
-def test_threads_share_a_detector(detector):
+@pytest.mark.parametrize("threads", [2], indirect=True)
+def test_threads_share_a_detector(detector, threads):
     images = [np.roll(cv2.imread(str(SHAPES_PICTURE)), 9 * n, 1) for n in range(24)]
     with ThreadPoolExecutor(4) as pool:
         for found, image in zip(list(pool.map(detector, images)), images, strict=True):

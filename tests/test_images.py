@@ -53,8 +53,9 @@ def test_exif_orientation(orientation, suffix):
     exif, name = Image.Exif(), f"a.{suffix}"
     exif[0x0112] = orientation
     Image.fromarray(BGR).save(name, exif=exif)
-    upright = cv2.imread(name)
-    assert upright.shape[:2] == ((30, 20) if orientation > 4 else (20, 30))
+    stored = cv2.imread(name, cv2.IMREAD_UNCHANGED) if suffix == "jpg" else BGR[..., ::-1]
+    turned = stored.swapaxes(0, 1) if orientation > 4 else stored
+    upright = np.flip(turned, [(), 1, (0, 1), 0][(orientation - 1) % 4])
     assert np.array_equal(to_pixels(name), upright)
     assert np.array_equal(to_pixels(Image.open(name)), upright)
     assert verify(name) == upright.shape[1::-1]

@@ -145,7 +145,7 @@ def test_freezing(key, at_first, later):
 
 
 def test_adam_takes_a_first_step_of_the_rate():
-    before, after = trained(CONV, 1, "adam=1 learning_rate=0.01")
+    before, after = trained(CONV, 1, "adam=1 learning_rate=0.01 eps=1e-12")
     for key in ("0.conv.weight", "0.norm.bias"):
         np.testing.assert_allclose(abs(after[key] - before[key]), 0.01, rtol=1e-3)
 

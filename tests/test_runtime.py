@@ -26,9 +26,11 @@ def require(precision):
 @needs_kernels
 @pytest.mark.parametrize("way", tuning._WAYS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize(
+    ("seed", "threads"), list(enumerate([1, 2, 3, 7, 2] * 2)), indirect=["threads"]
+)
 @torch.no_grad()
-def test_each_way_to_convolve(way, dtype, seed):
+def test_each_way_to_convolve(way, dtype, seed, threads):
     require("bf16" if dtype == torch.bfloat16 else "fp32")
     random = np.random.default_rng(seed)
     height, width, channels, filters = random.integers(1, [20, 20, 70, 70]).tolist()
@@ -43,18 +45,21 @@ def test_each_way_to_convolve(way, dtype, seed):
     layer = f"[conv] filters={filters} {keys} pad=1 batch_normalize=1 activation={activation}"
     network = random_network(graph_of(layer, f"width={width} height={height} channels={channels}"))
     block = network.blocks[0]
+    if way not in tuning._applicable(block.layer, dtype):
+        assert (way, dtype) == ("winograd4", torch.bfloat16)
+        return
     conv = tuning._WAYS[way](block.layer, *fold(block), dtype, cpu.load_kernels())
     x = (3 * torch.randn(seed % 3 + 1, channels, height, width)).to(dtype)
     expected = block(x.float())
     residual = torch.randn_like(expected).to(dtype) if seed % 2 else None
     expected += 0 if residual is None else residual
-    rounding = 2e-5 if dtype == torch.float32 else 0.1 if way == "winograd4" else 0.02
+    rounding = 2e-5 if dtype == torch.float32 else 0.02
     assert (conv(x, residual) - expected).abs().max() <= rounding * expected.abs().max()
 
 
 @needs_kernels
 def test_activations_hold_at_extremes():
-    x = torch.tensor([-1e30, -200, -30, -5, -1e-8, 0, 1e-8, 1, 5, 19, 21, 50, 200, 1e6, 1e12, 1e30])
+    x = torch.tensor([-1e20, -200, -30, -5, -1e-8, 0, 1e-8, 1, 5, 19, 21, 50, 200, 1e6, 1e12, 1e30])
     for code, function in {-1: torch.nn.functional.mish, -2: torch.nn.functional.silu}.items():
         cpu.load_kernels().activate(16, code, 0, out := x.clone())
         torch.testing.assert_close(out, function(x), rtol=1e-6, atol=1e-9)

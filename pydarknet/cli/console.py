@@ -4,6 +4,9 @@ import logging
 import sys
 from collections.abc import Iterable, Sequence
 
+import click
+from rich.cells import cell_len
+
 
 class Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
@@ -12,14 +15,14 @@ class Messages(logging.Handler):
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Columns are aligned right, unless their header starts with `<`. Lines are never wrapped."""
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
+    """Columns are aligned right, unless their header starts with `<`.
 
-    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    for header in headers:
-        grid.add_column(header.lstrip("<"), justify="left" if header[:1] == "<" else "right")
-    for row in rows:
-        grid.add_row(*map(str, row))
-    Console(markup=False, emoji=False, highlight=False, width=1000).print(grid)
+    rich's own tables take a fifth of a second for the layers of yolov4.
+    """
+    lines = [[header.lstrip("<") for header in headers], *(list(map(str, row)) for row in rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for number, line in enumerate(lines):
+        gaps = (" " * (width - cell_len(text)) for text, width in zip(line, widths, strict=True))
+        cells = zip(headers, line, gaps, strict=True)
+        padded = "  ".join(text + gap if h[:1] == "<" else gap + text for h, text, gap in cells)
+        click.secho(padded.rstrip(), bold=number == 0)

@@ -35,12 +35,13 @@ def readNet(*arguments: Any, **named: Any) -> Any:
 class DetectionModel(_DetectionModel):
     """From a `Net`, or from two paths in either order. Other formats get OpenCV's class."""
 
-    def __new__(cls, *arguments: Any, **named: Any) -> Any:
-        if isinstance(network := named.get("network", arguments and arguments[0]), Net):
-            return _DetectionModel(network)
-        if pair := _darknet_pair(*arguments, **named):
-            return _DetectionModel(Net.read(*pair))
-        return _opencv_detection_model(*arguments, **named)
+    def __new__(cls, model: Any = None, config: Any = "", *, network: Any = None) -> Any:
+        if isinstance(network or model, Net) or _darknet_pair(model, config):
+            return super().__new__(cls)
+        return _opencv_detection_model(*filter(None, [network or model, config]))
+
+    def __init__(self, model: Any = None, config: Any = "", *, network: Any = None) -> None:
+        super().__init__(network or (model if isinstance(model, Net) else readNet(model, config)))
 
 
 def install() -> None:

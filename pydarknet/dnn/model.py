@@ -80,8 +80,9 @@ class DetectionModel:
         self, frame: np.ndarray, confThreshold: float = 0.5, nmsThreshold: float = 0.0
     ) -> tuple[Any, Any, Any]:
         """Class ids, scores, and boxes as left, top, width and height. Empty tuples if none."""
-        rows = np.vstack(self.predict(frame))
-        rows = rows[rows[:, 5:].max(1) >= np.float32(confThreshold)]
+        least = np.float32(confThreshold)
+        rows = np.vstack([rows[rows[:, 4] >= least] for rows in self.predict(frame)])
+        rows = rows[rows[:, 5:].max(1) >= least]
         ids, scores = rows[:, 5:].argmax(1).astype(np.int32), rows[:, 5:].max(1)
         extent = np.array(frame.shape[1::-1], np.int32)
         centre, sides = np.split(

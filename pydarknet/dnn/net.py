@@ -19,6 +19,7 @@ from pydarknet.errors import DarknetError, suggest
 from pydarknet.graph import Graph
 from pydarknet.heads import HeadDecoder
 from pydarknet.layers import Size
+from pydarknet.layers.classifier import Connected
 from pydarknet.loading import load_graph, refuse_swapped, require_file
 from pydarknet.runtime.engine import Engine
 from pydarknet.weights import Model, WeightsFile
@@ -149,21 +150,25 @@ class Net:
         return layer.section
 
     def _engine_for(self, results: list[int], size: Size) -> Engine:
-        if self._model.layers_held < len(self.graph.layers):
+        if not self._model.tensors and self.graph.parameters:
             raise DarknetError(f"{self.graph.cfg.origin} was read without weights.")
         if size not in self._graphs:
             self._graphs[size] = self.graph.resized(size)
         if self._engine is None or self._engine[0] != results:
             model = dataclasses.replace(self._model, graph=self._graphs[size])
-            self._engine = results, Engine(model, *self._target, results=results)
+            self._engine = results, (engine := Engine(model, *self._target, results=results))
+            self._decoders = {h.index: HeadDecoder(h).to(engine.device) for h in self.graph.heads}
         return self._engine[1]
 
     def _present(self, layer: NamedLayer, x: Tensor, size: Size) -> Tensor:
         """A head gives rows of box, objectness and scores, with low scores set to zero."""
         head = next((head for head in self.graph.heads if head.index == layer.section), None)
-        if head is None or not layer.is_last:
-            return x if head is None else x.permute(0, 2, 3, 1)
-        boxes, objectness, scores = HeadDecoder(head).to(x.device)(x, size)
+        if head is None:
+            is_flat = any(isinstance(x, Connected) for x in self.graph.layers[: layer.section + 1])
+            return x.flatten(1) if is_flat else x.reshape(*x.shape, *[1] * (4 - x.ndim))
+        if not layer.is_last:
+            return x.permute(0, 2, 3, 1)
+        boxes, objectness, scores = self._decoders[head.index](x, size)
         scores = torch.threshold(scores, head.thresh, 0)
         if self.suppresses and head.nms_threshold:
             scores = _suppressed(boxes, scores, head.nms_threshold)

@@ -35,8 +35,15 @@ class Route(Layer, names="route"):
 
     def forward(self, block: Any, *inputs: Tensor) -> Tensor:
         if self.groups > 1:
-            inputs = tuple(x.chunk(self.groups, 1)[self.group_id] for x in inputs)
+            inputs = tuple(map(self._part, inputs))
         return torch.cat(inputs, 1) if len(inputs) > 1 else inputs[0]
+
+    def _part(self, x: Tensor) -> Tensor:
+        if x.requires_grad and x.stride(1) == 1:  # Keeps the gradient channels-last too.
+            return (
+                x.movedim(1, 3).unflatten(3, (self.groups, -1))[..., self.group_id, :].movedim(3, 1)
+            )
+        return x.chunk(self.groups, 1)[self.group_id]
 
     def describe(self) -> str:
         part = f" part {self.group_id + 1} of {self.groups}" * (self.groups > 1)

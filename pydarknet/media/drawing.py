@@ -3,6 +3,7 @@
 import colorsys
 import functools
 import importlib.util
+import io
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,8 +12,11 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from pydarknet import files
+from pydarknet.errors import DarknetError
+from pydarknet.media import images
 
 Colour = tuple[int, int, int]
+_MOST_LABELS = 500
 _MARK = b"Drawn by pydarknet"
 
 
@@ -32,7 +36,9 @@ def draw(
     for (left, top, right, bottom), ink in zip(corners[::-1], colours[::-1], strict=True):
         cv2.rectangle(canvas, (left, top), (right, bottom), ink, max(1, text_size // 7))
     taken = np.zeros((height, width), bool)
-    for (left, top, _, bottom), label, ink in zip(corners, labels, colours, strict=True):
+    for (left, top, _, bottom), label, ink in zip(
+        corners[:_MOST_LABELS], labels, colours, strict=False
+    ):
         tag = _tag(label, text_size, ink)[:height, :width]
         tall, wide = tag.shape[:2]
         x = min(left, width - wide)
@@ -67,8 +73,12 @@ def to_pillow(pixels: np.ndarray) -> Image.Image:
 
 def save(path: files.PathLike, pixels: np.ndarray) -> None:
     """Write BGR pixels in the format of the suffix."""
-    with files.atomic(path) as partial:
-        to_pillow(pixels).save(partial, quality=92, comment=_MARK)
+    kind = Image.registered_extensions().get(Path(path).suffix.lower())
+    if kind not in images.FORMATS:
+        raise DarknetError(f"{path} needs a picture's suffix, such as .jpg or .png.")
+    # Given a file, Pillow does not notice a write that stops short.
+    to_pillow(pixels).save(buffer := io.BytesIO(), kind, quality=92, comment=_MARK)
+    files.write_bytes(path, buffer.getvalue())
 
 
 def is_drawing(path: Path) -> bool:

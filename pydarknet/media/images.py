@@ -15,7 +15,7 @@ Picture = files.PathLike | np.ndarray | Image.Image
 SUFFIXES = frozenset(
     f".{suffix}" for suffix in "jpg jpeg jpe jfif png bmp tif tiff webp ppm pgm gif".split()
 )
-_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM", "GIF")
+FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM", "GIF")
 _CONVERSIONS = {
     (1, 3): cv2.COLOR_GRAY2BGR,
     (1, 4): cv2.COLOR_GRAY2BGRA,
@@ -83,7 +83,7 @@ def _decoding(origin: object) -> Iterator[None]:
 
 @contextmanager
 def _opened(path: files.PathLike) -> Iterator[Image.Image]:
-    with _decoding(path), Image.open(path, formats=_FORMATS) as image:
+    with _decoding(path), Image.open(path, formats=FORMATS) as image:
         limits.enforce(path, image.width * image.height, limits.IMAGE_PIXELS, "pixels")
         yield image
 

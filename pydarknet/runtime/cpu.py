@@ -91,6 +91,16 @@ def _transformed(weight: Tensor, tile: int) -> Tensor:
     return points.reshape(-1, weight.shape[1])
 
 
+def _rounded(weight: Tensor) -> Tensor:
+    """To bytes, keeping each window's sum: neighbouring pixels are alike, so errors then cancel."""
+    exact = weight.flatten(2)
+    error = exact - exact.round()
+    missing = error.sum(2, keepdim=True).round()
+    rank = (error * missing.sign()).argsort(2, descending=True).argsort(2)
+    adjusted = exact.round() + missing.sign() * (rank < missing.abs())
+    return adjusted.clamp(-127, 127).view_as(weight)
+
+
 def kernels_can_finish(layer: Convolutional) -> bool:
     return layer.activation in _ACTIVATIONS and not layer.antialiasing
 
@@ -274,7 +284,7 @@ class Int8Conv(CpuConv):
         zero = (-low / spans * 255).round()
         weight = weight * steps[:, None, None]
         scales = (weight.abs().amax((1, 2, 3)) / 127).clamp(min=1e-20)
-        weight = (weight / scales[:, None, None, None]).round()
+        weight = _rounded(weight / scales[:, None, None, None])
         bias = bias - scales * (weight.sum((2, 3)).double() @ zero.double()).float()
         self.mapping, self.incoming, self.unfused = (1 / steps, zero), "linear", layer.activation
         channels, height, width = layer.inputs[0]

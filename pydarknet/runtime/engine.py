@@ -53,9 +53,10 @@ class Engine:
                 self.kernels = cpu.load_kernels(required=precision == "int8")
             if onednn.available():
                 ranges = model.ranges if precision == "int8" else {}
-                self._chooser = Chooser(self.kernels, ranges, measure=compile)
+                self._chooser = Chooser(self.graph, self.kernels, ranges, measure=compile)
         with torch.no_grad():
             self.wiring = self._rewrite(model, results or self.graph.results)
+        backend.return_freed_memory()
         self._run: Callable[[Tensor], list[Tensor]] = self.wiring
         if compile and not self._chooser:
             self._run = torch.compile(self.wiring, dynamic=False)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from pydarknet import __version__, files
 from pydarknet.errors import DarknetError
+from pydarknet.graph import Graph
 from pydarknet.layers.convolution import Convolutional
 from pydarknet.runtime import cpu
 from pydarknet.runtime.folded import FastConv
@@ -27,12 +28,24 @@ _WAYS: dict[str, Callable[..., FastConv]] = {
     "winograd2": partial(cpu.WinogradConv, tile=2),
     "winograd4": partial(cpu.WinogradConv, tile=4),
 }
+_GROWTH = {"fused": 3, "winograd2": 7 / 9, "winograd4": 3}
+"""How much larger the transforms make a kernel."""
+_WORKING_BYTES = 320e6
+"""Unless measuring, what live maps and that growth may take together."""
 
 
 class Chooser:
     def __init__(
-        self, kernels: ModuleType | None, ranges: dict[int, list[list[float]]], measure: bool
+        self,
+        graph: Graph,
+        kernels: ModuleType | None,
+        ranges: dict[int, list[list[float]]],
+        measure: bool,
     ) -> None:
+        largest_map = 4 * max(layer.shape.volume for layer in graph.layers)
+        self._room = (
+            math.inf if measure else max(_WORKING_BYTES - 3 * largest_map, _WORKING_BYTES / 3)
+        )
         self.kernels, self.ranges, self.measure = kernels, ranges, measure
         machine = f"{__version__}-{torch.__version__}-{platform.node()}-{torch.get_num_threads()}"
         self._path = files.cache_folder() / f"tuning-{machine}.json"
@@ -48,7 +61,9 @@ class Chooser:
         if layer.index in self.ranges and cpu.Int8Conv.accepts(layer) and not is_small(layer):
             return cpu.Int8Conv(*parts, self.ranges[layer.index])
         names = _applicable(layer, dtype) if self.kernels else ["direct"]
-        name = next(name for name in _preferred(layer, dtype) if name in names)
+        growth = {name: _GROWTH.get(name, 0) * weight.numel() * dtype.itemsize for name in names}
+        name = next(x for x in _preferred(layer, dtype) if x in names and growth[x] <= self._room)
+        self._room -= growth[name]
         if self.measure and len(names) > 1:
             key = f"{layer.inputs[0]} {layer.filters} {layer.describe()} {dtype}"
             if self._winners.get(key) not in names:

@@ -63,8 +63,7 @@ class Backup:
         text = graph.cfg.text.removeprefix(_HEADER)
         is_ours = self.cfg.exists() and files.first_bytes(self.cfg).startswith(_HEADER.encode())
         listed = "".join(f"{name}\n" for name in names)
-        with files.atomic(probe := self.folder / ".writable"):
-            pass
+        files.write_text(probe := self.folder / ".writable", text)
         probe.unlink()
         if is_ours or not self.cfg.exists():
             (files.write_text if is_ours else files.write_unless_different)(self.names, listed)

@@ -125,8 +125,7 @@ class Loop:
             dataclasses.replace(model, tensors=model.tensors | average).save(backup.path("ema"))
         self.history.write_table(backup.path("metrics", ".csv"))
         self.history.write_chart(backup.path("chart", ".png"), backup.name, self.net.max_batches)
-        with files.atomic(backup.folder / "chart.png") as partial:
-            partial.write_bytes(backup.path("chart", ".png").read_bytes())
+        files.write_bytes(backup.folder / "chart.png", backup.path("chart", ".png").read_bytes())
         dataclasses.replace(model, training=self.state()).save(backup.path("last", ".pt"))
         model.save(backup.path("last"))
         self._saved_at = time.monotonic()

@@ -60,7 +60,7 @@ class Loss(nn.Module):
         truth = self._checked(torch.as_tensor(truth), heads).to(device, torch.float32)
         size, parts, pull = size or self._input_size(heads), [], []
         for head, x in zip(self.heads.to(device), heads, strict=True):
-            with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            with torch.no_grad():
                 delta, cost = head(x.float(), truth, size)
             parts.append(cost / len(x))
             pull.append(-(delta * x).sum() / len(x))

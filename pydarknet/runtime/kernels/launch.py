@@ -6,12 +6,13 @@ is one loop, which calls kernels by address. Each is compiled when first used, a
 
 import functools
 import inspect
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from llvmlite import ir
-from numba import cfunc, njit, prange, types
+from numba import cfunc, config, njit, prange, set_num_threads, types
 from numba.extending import intrinsic
 from torch import Tensor
 
@@ -19,6 +20,7 @@ from pydarknet.runtime.kernels.simd import inlined
 
 _MOST = 20
 _ZEROS = [0] * _MOST
+_local = threading.local()
 
 
 class Kernel:
@@ -44,6 +46,11 @@ class Kernel:
             x if isinstance(x, int) else x.data_ptr() + (x.dtype is torch.bfloat16)
             for x in (*arguments, *memory)
         ]
+        if threads == 1:  # Numba's threads would abort a forked worker.
+            return self._compiled.ctypes(0, 1, *numbers)
+        if getattr(_local, "threads", None) != threads:  # OpenMP is slow to resize its team.
+            set_num_threads(min(threads, config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
+            _local.threads = threads
         job = tuple(numbers + _ZEROS[len(numbers) :])
         _launch(self._compiled.address, threads, job, len(arguments), 4 * scratch)
 

@@ -32,14 +32,14 @@ def activated(x: Vector, activation: int) -> Vector:
     """`activation` is a slope below zero in thousandths, or -1 for mish, or -2 for swish."""
     if activation >= 0:
         return maximum(x, x * (activation * 0.001))
-    # The exponential, to float32's precision. Beyond -80..20, both functions are straight.
+    # The exponential, to float32's precision. Past -80..20 both functions are straight.
     bounded = minimum(maximum(x, -80), 20)
     power = round_product(bounded, 1 / math.log(2))
     r = bounded - power * 0.693359375 + power * 2.12194440e-4  # ln 2: an exact part, and the rest
     series = 1 + r * (1 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720))))))
     e = times_power_of_two(series, power)
     n = e * (e + 2) if activation == MISH else e + e  # tanh(softplus x) is n / (n + 2).
-    return x * n / (n + 2)
+    return x * (n / (n + 2))
 
 
 @inlined

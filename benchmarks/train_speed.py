@@ -1,0 +1,67 @@
+"""Images per second on BCCD beside a plain eager fp32 loop, each in its own process."""
+
+import itertools
+import statistics
+import sys
+import time
+
+import torch
+from common import BCCD, SHARED, Peer, interleaved, markdown, speedup, timed
+
+from pydarknet import Loss, Network
+from pydarknet.data.dataset import Dataset
+from pydarknet.data.loader import Batches, Order
+from pydarknet.loading import load_graph, load_model
+from pydarknet.training.carry import carry_over
+from pydarknet.training.stepper import Stepper
+from pydarknet.training.team import Team
+
+MODES = ["plain", "fp32", "fp32 compiled", "bf16", "bf16 compiled"]
+CPU, GRAPH = torch.device("cpu"), load_graph(BCCD / "yolov4-tiny-bccd.cfg")
+
+
+def iteration(mode):
+    """A function that loads and learns one batch. Mode `overhead` only loads and takes the loss."""
+    source = load_model(*(SHARED / f"models/yolov4-tiny.{kind}" for kind in ("cfg", "weights")))
+    network = Network(carry_over(source, GRAPH, list("abc")))
+    samples, criterion = Dataset.scan(BCCD / "train.txt", 3).samples, Loss(network)
+    loader = Batches(samples, GRAPH, cache_bytes=0 if mode == "plain" else 1 << 30)
+    batches = (loader[Order(n, range(16), GRAPH.size)].to(CPU) for n in itertools.count())
+    list(itertools.islice(batches, 50))  # As in a run, most pictures have been seen.
+    optimizer = torch.optim.SGD(network.parameters(), 1e-6, momentum=0.9, weight_decay=5e-4)
+
+    def plain():
+        images, truth = next(batches)
+        optimizer.zero_grad()
+        criterion(network(images.contiguous()), truth).backward()
+        optimizer.step()
+
+    if mode == "plain":
+        return plain
+    if mode == "overhead":
+        heads = [x.detach().requires_grad_() for x in network(next(batches)[0])]
+        return lambda: criterion(heads, next(batches)[1]).backward()
+    stepper = Stepper(network, Team(CPU), mode.split()[0], "compiled" in mode)
+    return lambda: stepper.step(10, [next(batches)])
+
+
+if sys.argv[1:]:
+    once = timed(iteration(sys.argv[1]))
+    for _ in sys.stdin:
+        print(once(), flush=True)
+else:
+    contenders = {m: Peer(m, program=[sys.executable, __file__]) for m in [*MODES, "overhead"]}
+    for once in contenders.values():
+        once()
+    time.sleep(1)
+    laps = interleaved(contenders, rounds=9, seconds=1)
+    rows = [
+        [
+            mode,
+            f"{16 / statistics.median(laps[mode]):.1f}",
+            f"{speedup(laps, mode, 'plain'):.2f}",
+            f"{speedup(laps, mode, 'overhead'):.0%}" * (mode != "plain"),
+        ]
+        for mode in MODES
+    ]
+    markdown(["Loop", "Images/s", "To plain", "Loading and loss"], rows)
