@@ -19,7 +19,8 @@ _PARENT = """
 import resource, subprocess, sys, time
 start, quiet = time.perf_counter(), subprocess.DEVNULL
 subprocess.run(sys.argv[1:], stdout=quiet, stderr=quiet, check=True)
-print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e6)
+peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+print(time.perf_counter() - start, peak * 1024 / 1e6)
 """
 
 

@@ -60,7 +60,7 @@ def _anchors(
     masks: Sequence[int] | None,
     data: files.PathLike | None,
 ) -> Anchors:
-    if given and not isinstance(given, int):
+    if isinstance(given, Sequence):
         return given
     count = given or sum(masks or graph.anchors_per_head)
     editing.deal_anchors(count, len(graph.heads), masks)

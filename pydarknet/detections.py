@@ -72,7 +72,7 @@ class Detections:
 
     def clipped(self) -> "Detections":
         """With the boxes cut to the image."""
-        return replace(self, boxes=self.boxes.clip(0, np.float32(self.size * 2)))
+        return replace(self, boxes=self.boxes.clip(0, np.array(self.size * 2, np.float32)))
 
     def summary(self) -> str:
         counts = Counter(self.names).most_common()

@@ -101,14 +101,9 @@ class Detector(Predictor):
 
         What cannot be read raises, or is passed to `on_error` and skipped.
         """
-        for is_video, items in groupby(sources.expand(source), lambda x: isinstance(x, Video)):
-            if not is_video:
-                yield from self.in_files(items, on_error)  # type: ignore[arg-type]
-            for video in items:
-                try:
-                    yield from self._frames(video)  # type: ignore[arg-type]
-                except DarknetError as error:
-                    (on_error or _raise)(error)
+        for is_video, group in groupby(sources.expand(source), lambda x: isinstance(x, Video)):
+            items: list[Any] = list(group)
+            yield from (self._in_videos if is_video else self.in_files)(items, on_error)
 
     @torch.inference_mode()
     def finish(
@@ -173,6 +168,13 @@ class Detector(Predictor):
                     found = next(results)
                     found.source = path
                     yield found
+
+    def _in_videos(self, videos: Iterable[Video], on_error: OnError | None) -> Iterator[Detections]:
+        for video in videos:
+            try:
+                yield from self._frames(video)
+            except DarknetError as error:
+                (on_error or _raise)(error)
 
     def _frames(self, video: Video) -> Iterator[Detections]:
         for some in batched(video, 1 if video.live else self.engine.batch):

@@ -34,6 +34,8 @@ class Graph:
         self.heads = [layer for layer in self.layers if isinstance(layer, Head)]
         for head in self.heads:
             self._check_head(head)
+        if self.heads:
+            limits.enforce(cfg.origin, self.classes, limits.CLASSES, "classes")
         limits.enforce(cfg.origin, self.parameters, limits.PARAMETERS, "parameters")
         unit = f"bytes of activations at {format_size(self.size)}"
         limits.enforce(cfg.origin, self.activation_bytes, limits.ACTIVATION_BYTES, unit)

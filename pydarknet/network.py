@@ -14,7 +14,7 @@ from pydarknet import files
 from pydarknet.errors import DarknetError
 from pydarknet.graph import SizeLike
 from pydarknet.layers import Layer, Stored
-from pydarknet.loading import Names, load_model
+from pydarknet.loading import Names, is_whole_model, load_model
 from pydarknet.weights import Model
 
 Plan = list[tuple[int, Sequence[int], list[int]]]
@@ -112,7 +112,7 @@ class Network(Wiring):
 
         With `partial` the weights may be a backbone, and later layers start at random.
         """
-        partial = partial or weights is None
+        partial = partial or (weights is None and not is_whole_model(model))
         return cls(load_model(model, weights, names=names, size=size, partial=partial)).eval()
 
     def model(self) -> Model:

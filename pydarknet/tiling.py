@@ -63,8 +63,8 @@ def merge(
     scores = scores.scatter_reduce(0, higher, scores[lower], "amax")
 
     order = kept.nonzero()[scores[kept].argsort(descending=True, stable=True), 0]
-    columns = (column[order].numpy() for column in (boxes, scores, ids))
-    return Detections(*columns, whole.class_names, whole.size, whole.image)  # type: ignore[call-arg]
+    kept_boxes, kept_scores, kept_ids = (column[order].numpy() for column in (boxes, scores, ids))
+    return replace(whole, boxes=kept_boxes, scores=kept_scores, class_ids=kept_ids, precedence=None)
 
 
 def _duplicates(views: Tensor, counts: Tensor, boxes: Tensor, ids: Tensor, limit: float) -> Tensor:

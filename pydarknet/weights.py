@@ -142,7 +142,7 @@ class WeightsFile:
         ):
             file.seek(self.header_bytes)
             for key, stored in graph.stored(layers).items():
-                values = np.empty(stored.count, "<f4")
+                values: np.ndarray = np.empty(stored.count, "<f4")
                 if file.readinto(values.data) != values.nbytes:
                     raise DarknetError(f"{self.origin} changed while it was being read.")
                 if key in transposed:
@@ -215,10 +215,24 @@ def read_pt(path: files.PathLike) -> Model:
             {key: tensor.float().numpy() for key, tensor in contents["tensors"].items()},
             *(contents[key] for key in ("names", "seen", "weights_version", "ranges", "training")),
         )
-    except (KeyError, AttributeError, TypeError) as error:
+        is_whole = _is_consistent(model)
+    except (LookupError, AttributeError, TypeError, ValueError, struct.error) as error:
         raise foreign from error
-    wanted = {key: stored.shape for key, stored in model.graph.stored(model.layers_held).items()}
-    if wanted != {key: values.shape for key, values in model.tensors.items()}:
-        raise DarknetError(f"{path} is damaged: its tensors do not fit its cfg.")
+    if not is_whole:
+        raise DarknetError(f"{path} is damaged: its contents do not fit its cfg.")
     _check_values(model.tensors, str(path))
     return model
+
+
+def _is_consistent(model: Model) -> bool:
+    graph, names = model.graph, model.names
+    _header(model.version).pack(*model.version, model.seen)
+    wanted = {key: stored.shape for key, stored in graph.stored(model.layers_held).items()}
+    return (
+        wanted == {key: values.shape for key, values in model.tensors.items()}
+        and (names is None or list(map(type, names)) == [str] * graph.classes)
+        and all(
+            np.shape(values) == (2, graph.layers[index].inputs[0].channels)
+            for index, values in model.ranges.items()
+        )
+    )

@@ -86,9 +86,8 @@ def test_install_leaves_other_formats_to_opencv(shapes, cli, monkeypatch):
     monkeypatch.setattr(cv2, "dnn_DetectionModel", None)
     dnn.install()
     net = cv2.dnn.readNetFromDarknet(*shapes)
-    assert isinstance(net, dnn.Net) and isinstance(
-        model := cv2.dnn_DetectionModel(net), cv2.dnn.DetectionModel
-    )
+    model = cv2.dnn_DetectionModel(net)
+    assert isinstance(net, dnn.Net) and isinstance(model, cv2.dnn.DetectionModel)
     model.setInputParams(1 / 255, swapRB=True)
     assert set(model.detect(cv2.imread(str(SHAPES_PICTURE)), 0.5, 0.4)[0]) == {0, 1, 2}
     with pytest.raises(cv2.error, match=r"(?i)onnx"):

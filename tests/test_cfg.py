@@ -70,7 +70,7 @@ def test_mistake_names_its_line(layers, message):
 
 
 def test_size_that_the_strides_cannot_take():
-    with pytest.raises(DarknetError, match="400x400; the nearest sizes .* 384x384 and 416x416"):
+    with pytest.raises(DarknetError, match=r"400x400; the nearest sizes .* 384x384 and 416x416"):
         load_graph("yolov3").resized(400)
 
 

@@ -37,7 +37,7 @@ OPTIONS = [
     *(f"yolov3-tiny {flag}" for flag in ("--neck pan", "--csp", "--activation swish", "--cbn")),
     "yolov3-tiny --channels 1 --box-loss l1 --no-class-loss",
     "yolov3 --scales 4 --depths 1,2,1,1,1 --attention se --dense --box-loss ciou",
-    "yolov3 --depths 1,1,1,1,1 --masks 3,3,4 --attention dam --dilated --spp --neck pan --csp --cbn",
+    "yolov3 --depths 1,1,1,1,1 --masks 3,3,4 --attention dam --dilated --spp --neck pan --csp",
     "yolov4 --depths 1,1,1,1,1 --scales 4 --attention cbam --neck fpn --no-spp --no-csp",
 ]
 

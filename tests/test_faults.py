@@ -79,7 +79,7 @@ def test_full_disk_spares_earlier_files(writer, cli, shapes_data):
 def test_kill_during_a_write(cli):
     cli("convert", SHAPES, "a.weights")
     before = visible_files()
-    script = "import signal; signal.signal(signal.SIGXFSZ, signal.SIG_DFL); import pydarknet.__main__ as m; m.main()"
+    script = "from signal import *; signal(SIGXFSZ, SIG_DFL); import pydarknet.cli as c; c.main()"
     cap = capped(resource.RLIMIT_FSIZE, 100_000)
     run_python(
         "-B", "-c", script, "convert", SHAPES, "a.weights", status=-signal.SIGXFSZ, preexec_fn=cap

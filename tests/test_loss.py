@@ -101,8 +101,10 @@ def test_what_cannot_be_learned_is_refused():
 
 def trained(layers, iterations, net="", mini_batches=1):
     """A network's tensors at the start, and after each iteration."""
-    recipe = f"width=32 height=32 channels=3 batch={2 * mini_batches} subdivisions={mini_batches} {net} max_batches=9 decay=0.1"
-    network = random_network(graph_of(f"{layers} {HEAD}", recipe))
+    recipe = f"batch={2 * mini_batches} subdivisions={mini_batches} {net} max_batches=9 decay=0.1"
+    network = random_network(
+        graph_of(f"{layers} {HEAD}", f"width=32 height=32 channels=3 {recipe}")
+    )
     stepper, states = Stepper(network, ALONE), [network.copy().model().tensors]
     images = torch.rand(mini_batches, 2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
     for n in range(1, iterations + 1):

@@ -62,6 +62,20 @@ def test_learns_from_scratch(shapes_data, precision):
     )
 
 
+def test_fp16_loss_scaling_leaves_the_update_as_it_is(shapes_data, monkeypatch):
+    """On the CPU, where users are refused fp16, for want of a GPU."""
+    monkeypatch.setattr(backend, "obstacle", lambda *_: None)
+    cfg = variant(("max_batches=6", "max_batches=40"))
+    full, half = (
+        train(shapes_data, cfg, precision=p, backup=p, device="cpu").network
+        for p in ("fp32", "fp16")
+    )
+    biases = [
+        network.blocks[3].conv.bias[4].item() - np.log(0.01 / 0.99) for network in (full, half)
+    ]
+    assert 0.5 < biases[1] / biases[0] < 1.1 and read_pt("fp16/small_last.pt").training["scaler"]
+
+
 def test_files_of_a_run(cli, shapes_data):
     every(shapes_data, saveweights=4)
     log = cli("train", shapes_data, SMALL, "--size", "64x32").err

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -45,6 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     log = logging.getLogger("pydarknet")
     log.handlers = [Messages()]
     log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    warnings.filterwarnings("ignore", module="PIL")  # Damaged images get our own message.
     if hasattr(sys.stdout, "reconfigure"):  # A name that the terminal cannot show is no error.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -169,12 +169,14 @@ def demo(
     files.refuse_overwriting(out, cfg, weights, source, flags["data"])
     inputs, failures = expand(source or camera), running.Failures()
     model = running.load_for(inputs, cfg, weights, **_settings(**flags))
-    times, numbers = [time.perf_counter()] * 2, itertools.count(1)
+    start = previous = time.perf_counter()
+    numbers = itertools.count(1)
 
     def report(found: Detections) -> None:
-        first, previous, times[1] = *times, time.perf_counter()
-        rates = f"FPS:{1 / (times[1] - previous):.1f} \t AVG_FPS:{next(numbers) / (times[1] - first):.1f}"
-        click.echo(f"Objects:\n\n{transcript.objects(found, ext_output)}\n{rates}")
+        nonlocal previous
+        now, objects = time.perf_counter(), transcript.objects(found, ext_output)
+        rate, average, previous = 1 / (now - previous), next(numbers) / (now - start), now
+        click.echo(f"Objects:\n\n{objects}\nFPS:{rate:.1f} \t AVG_FPS:{average:.1f}")
 
     with ExitStack() as stack:
         sinks = [report, *_sinks(stack, out, dont_show)]
@@ -193,9 +195,8 @@ def train(data: str, cfg: str, weights: str | None, gpus: list[int] | None, clea
     """As `pydarknet train`. Several GPUs share the cfg's batch."""
     device, arguments = _device(gpus), [data, cfg, *filter(None, [weights]), *["--clear"] * clear]
     if not (gpus and device and len(gpus) > 1):
-        return training.train.main(
-            arguments + ["--device", device] * bool(device), standalone_mode=False
-        )
+        chosen = ["--device", device] if device else []
+        return training.train.main(arguments + chosen, standalone_mode=False)
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={len(gpus)}"]
     command = [sys.executable, *launcher, "-m", "pydarknet", "train", *arguments]
     visible = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, gpus))}
@@ -210,7 +211,7 @@ def map_(cfg: str, weights: str, iou_thresh: float, points: int, **flags: Any) -
     """As `pydarknet map`."""
     from pydarknet.evaluation.run import evaluate
 
-    settings = _settings(**flags) | {"names": None}
+    settings = _settings(**flags)
     report = evaluate(flags["data"], cfg, weights, iou=iou_thresh, points=points, **settings)
     click.echo(transcript.accuracy(report))
 

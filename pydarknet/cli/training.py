@@ -1,5 +1,6 @@
 """train."""
 
+import os
 from typing import Any
 
 import click
@@ -29,6 +30,7 @@ def train(**arguments: Any) -> None:
     """Train or fine-tune. WEIGHTS is a whole model, a backbone, a .pt or a catalogue name."""
     from pydarknet.training import run
 
-    if (trained := run.train(**arguments)) and trained.weights.exists():
-        best = "" if trained.best_map is None else f" The best mAP50 was {trained.best_map:.2%}."
-        click.echo(f"Trained: {trained.cfg} {trained.weights}{best and '.' + best}")
+    if (trained := run.train(**arguments)) and os.environ.get("RANK", "0") == "0":
+        if trained.best_map is not None:
+            click.echo(f"The best mAP50 was {trained.best_map:.2%}.")
+        click.echo(f"To use it: pydarknet detect {trained.cfg} {trained.weights} IMAGE")

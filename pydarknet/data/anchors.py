@@ -106,10 +106,11 @@ def plot(extents: np.ndarray, sets: Mapping[str, Anchors], path: files.PathLike)
 
     with chart(path, f"{len(extents):,} boxes and their anchors", (6, 6)) as axes:
         shown = extents[:: len(extents) // _SAMPLE + 1]
-        axes.scatter(*shown.T, s=5, color="0.5", alpha=0.3, linewidths=0, label="boxes")
+        axes.scatter(
+            shown[:, 0], shown[:, 1], s=5, color="0.5", alpha=0.3, linewidths=0, label="boxes"
+        )
         for (name, anchors), marker in zip(sets.items(), "Xo", strict=False):
-            axes.scatter(
-                *np.transpose(anchors), s=90, marker=marker, edgecolors="white", label=name
-            )
+            widths, heights = np.transpose(anchors)
+            axes.scatter(widths, heights, s=90, marker=marker, edgecolors="white", label=name)
         axes.set(xlabel="width in network pixels", ylabel="height", xlim=0, ylim=0)
         axes.legend()

@@ -83,8 +83,8 @@ class Augmenter:
         sides, resize = np.array(source * 2), self.head.resize
         margins = np.trunc(self.random.uniform(-1, 1, 4) * np.floor(sides * self.head.jitter))
         if resize != 1:
-            bounds = (1 - resize, 1 - 1 / resize) if resize > 1 else (1 - 1 / resize, 0)
-            margins = np.trunc(margins + self.random.uniform(*bounds, 2).repeat(2) * sides / 2)
+            low, high = (1 - resize, 1 - 1 / resize) if resize > 1 else (1 - 1 / resize, 0)
+            margins = np.trunc(margins + self.random.uniform(low, high, 2).repeat(2) * sides / 2)
         if self.net.letter_box:
             shaped = np.array(self.size * 2) * max(np.divide(source, self.size))
             margins = np.trunc(margins - (shaped - sides) / 2)
@@ -178,7 +178,7 @@ def cut(scene: Scene, margins: np.ndarray, size: Size) -> Scene:
         pixels = cv2.copyMakeBorder(pixels, top, bottom, left, right, *border)
     boxes = scene.boxes.copy()
     boxes[:, :4] = (boxes[:, :4] - [*first, *first]) * np.tile((far - near) / (last - first), 2)
-    boxes = clip(boxes + [*near, *near, 0], (*near, *far))
+    boxes = clip(boxes + np.r_[near, near, 0], (*near, *far))
     return Scene(np.atleast_3d(pixels), boxes[is_visible(boxes)])
 
 

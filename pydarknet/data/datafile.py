@@ -77,4 +77,6 @@ class DataFile:
         return names
 
     def classes(self) -> int | None:
-        return len(self.names() or ()) or self.count("classes")
+        classes = len(self.names() or ()) or self.count("classes")
+        limits.enforce(self.path, classes or 0, limits.CLASSES, "classes")
+        return classes

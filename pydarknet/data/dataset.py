@@ -77,7 +77,7 @@ class Dataset:
             self.samples.append(Sample(path, size, found.rows))
 
     def notes(self) -> list[str]:
-        kinds = {
+        kinds: dict[str, list] = {
             "Images with no label file, taken as background": self.unlabelled,
             "Boxes with no area inside their image, dropped": self.dropped,
         }

@@ -27,7 +27,7 @@ class Survey:
     def of(cls, data: DataFile, graph: Graph | None = None) -> "Survey":
         survey = cls()
         names = survey._attempt(data.names)
-        classes = len(names or ()) or data.count("classes") or (graph.classes if graph else None)
+        classes = survey._attempt(data.classes) or (graph.classes if graph else None)
         for key in [key for key in ("train", "valid") if key in data] or ["train"]:
             survey._attempt(lambda key=key: survey._add(key, Dataset.scan(data.file(key), classes)))  # type: ignore[misc]
         ids = [dataset.labels[:, 0].max(initial=0) for dataset in survey.splits.values()]

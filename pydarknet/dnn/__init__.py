@@ -47,7 +47,7 @@ class DetectionModel(_DetectionModel):
 def install() -> None:
     """Put these into `cv2`, for code that cannot be edited."""
     for function in (readNetFromDarknet, readNet, DetectionModel):
-        setattr(cv2.dnn, function.__name__, function)  # type: ignore[attr-defined]
+        setattr(cv2.dnn, function.__name__, function)
     cv2.dnn_DetectionModel = DetectionModel  # type: ignore[attr-defined]
 
 

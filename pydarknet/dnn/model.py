@@ -85,18 +85,16 @@ class DetectionModel:
         rows = rows[rows[:, 5:].max(1) >= least]
         ids, scores = rows[:, 5:].argmax(1).astype(np.int32), rows[:, 5:].max(1)
         extent = np.array(frame.shape[1::-1], np.int32)
-        centre, sides = np.split(
-            (rows[:, :4] * np.float32([*extent] * 2)).clip(-1e9, 1e9).astype(np.int32), 2, 1
-        )
+        scaled = rows[:, :4] * np.tile(extent, 2).astype(np.float32)
+        centre, sides = np.split(scaled.clip(-1e9, 1e9).astype(np.int32), 2, 1)
         corner = (centre - sides // 2).clip(0, extent - 1)
         boxes = np.hstack([corner, sides.clip(1, extent - corner)])
         kept = list(range(len(rows)))
         if nmsThreshold:
             groups, kept = ids * (not self._across_classes), []
             for members in (np.flatnonzero(groups == group) for group in np.unique(groups)):
-                picks = cv2.dnn.NMSBoxes(
-                    boxes[members], scores[members], confThreshold, nmsThreshold
-                )
+                candidates = boxes[members].tolist(), scores[members].tolist()
+                picks = cv2.dnn.NMSBoxes(*candidates, confThreshold, nmsThreshold)
                 kept += members[list(picks)].tolist()
         return (ids[kept], scores[kept], boxes[kept]) if kept else ((), (), ())
 

@@ -81,7 +81,9 @@ class Tally:
         lower = np.append(entries["score"][1:], 0)
         f1 = np.append(np.where(lower < entries["score"], f1, 0), 0)  # No threshold splits a tie.
         return Report(
-            *(sum(getattr(each, key) for each in classes) for key in ("tp", "fp", "fn")),
+            tp=sum(each.tp for each in classes),
+            fp=sum(each.fp for each in classes),
+            fn=sum(each.fn for each in classes),
             classes=classes,
             iou=self.iou,
             points=self.points,

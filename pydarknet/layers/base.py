@@ -94,7 +94,7 @@ class Layer(keys.Settings):
         if self.is_map and not all(earlier[i].is_map for i in self.sources if i >= 0):
             raise self.error(f"[{self.kind}] reads a layer whose output is not a map.")
         self.owner = self.find_owner(earlier)
-        self.shape = self.output_shape(*self.inputs)
+        self.shape: Shape = self.output_shape(*self.inputs)
         if min(self.shape) < 1:
             raise self.misfit(f"[{self.kind}] leaves nothing of its {self.inputs[0]} input.")
 

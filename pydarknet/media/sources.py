@@ -54,8 +54,12 @@ def _paths(name: str) -> list[Path]:
 def listed(path: Path, suffixes: frozenset[str] = images.SUFFIXES) -> list[Path]:
     """The files named in a list, or those under a folder, less hidden ones and our drawings."""
     if path.is_dir():
-        found = []
-        for folder, subfolders, names in os.walk(path):
+        found, visited = [], set()
+        for folder, subfolders, names in os.walk(path, onerror=_refuse, followlinks=True):
+            if (real := os.path.realpath(folder)) in visited:
+                subfolders.clear()
+                continue
+            visited.add(real)
             subfolders[:] = sorted(name for name in subfolders if not _is_aside(name))
             paths = (Path(folder, name) for name in sorted(names) if not name.startswith("."))
             found += [file for file in paths if file.suffix.lower() in suffixes]
@@ -65,6 +69,11 @@ def listed(path: Path, suffixes: frozenset[str] = images.SUFFIXES) -> list[Path]
     if not found:
         raise DarknetError(f"There are no images in {path}.")
     return found
+
+
+def _refuse(error: OSError) -> None:
+    with files.reporting(error.filename):
+        raise error
 
 
 def _is_aside(folder: str) -> bool:

@@ -19,7 +19,7 @@ SUFFIXES = frozenset(
 
 
 class Video:
-    """A file gives every frame. A live source gives the newest, and drops those not read in time."""
+    """A file gives every frame. A live source gives the newest, and drops stale ones."""
 
     def __init__(self, source: str | int, live: bool = False) -> None:
         self.source, self.live = source, live

@@ -16,7 +16,7 @@ PRECISIONS = ("fp32", "bf16", "fp16", "int8")
 def choose_device(device: Device = None) -> torch.device:
     """The given device, or else CUDA, Apple's MPS or the CPU, whichever is there."""
     present = {
-        "cuda": torch.cuda.device_count(),
+        "cuda": torch.cuda.device_count() * torch.cuda.is_available(),
         "mps": int(torch.backends.mps.is_available()),
         "cpu": 1,
     }

@@ -184,9 +184,8 @@ def _report(
 ) -> None:
     share = 1 - sum(layer.parameters for layer in new) / graph.parameters
     fresh = f" New layers: {', '.join(str(layer.index) for layer in new)}." if new else ""
-    log.info(
-        f"Carried over {carried} of {carried + len(new)} layers with weights, {share:.1%} by size.{fresh}"
-    )
+    total = carried + len(new)
+    log.info(f"Carried over {carried} of {total} layers with weights, {share:.1%} by size.{fresh}")
     classes = _classes(source, names)
     if source.layers_held == len(source.graph.layers) and classes != list(
         range(source.graph.classes)

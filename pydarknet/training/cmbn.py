@@ -65,7 +65,7 @@ class _Normalize(torch.autograd.Function):
         return F.batch_norm(x, mean, variance, scale, bias, eps=eps)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, *per_channel = context.saved_tensors
         mean, inverse, scale = (values[:, None, None] for values in per_channel)
         normal, gradient, count = (x - mean) * inverse, gradient.float(), x.numel() // x.shape[1]

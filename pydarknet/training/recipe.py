@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from pydarknet import editing
+from pydarknet import editing, limits
 from pydarknet.errors import DarknetError
 from pydarknet.graph import Graph, format_size
 from pydarknet.layers import Size
@@ -58,6 +58,7 @@ def _with_batch(graph: Graph, overrides: Overrides) -> Graph:
         mini = max(net.batch // net.subdivisions, 1)
         own = net.batch // net.subdivisions * net.subdivisions or net.batch
     batch = overrides.batch or own
+    limits.enforce(graph.cfg.origin, batch, limits.BATCH, "images in a batch")
     subdivisions = overrides.subdivisions or _fewest_subdivisions(batch, mini)
     if batch % subdivisions:
         raise DarknetError(f"subdivisions={subdivisions} must divide batch={batch}.")

@@ -15,7 +15,7 @@ from pydarknet.data.loader import Batches
 from pydarknet.detections import Detections
 from pydarknet.errors import DarknetError
 from pydarknet.evaluation.run import Validation
-from pydarknet.graph import Graph, SizeLike, format_size, parse_size
+from pydarknet.graph import Graph, SizeLike, parse_size
 from pydarknet.loading import load_graph, numbered_names, refuse_swapped, require_file
 from pydarknet.media import drawing
 from pydarknet.network import Network
@@ -179,7 +179,7 @@ def _rejoin(loop: Loop, checkpoint: Path, state: dict | None, resume: bool) -> N
 def _run(loop: Loop) -> None:
     net, last = loop.net, loop.backup.path("last")
     log.info(
-        f"Training on {len(loop.batches.samples):,} images at {format_size(loop.network.graph.size)} "
+        f"Training on {len(loop.batches.samples):,} images at {net.width}x{net.height} "
         f"for {net.max_batches:,} iterations of {net.batch} in {net.subdivisions} subdivisions, "
         f"at a rate of {net.learning_rate:g}, on {loop.team.device}."
     )

@@ -23,6 +23,13 @@ _ZEROS = [0] * _MOST
 _local = threading.local()
 
 
+def _cached(compiler: Any, function: Callable[..., None]) -> Any:
+    try:
+        return compiler(cache=True)(function)
+    except (RuntimeError, OSError):  # Nowhere is writable, as in a read-only container.
+        return compiler(cache=False)(function)
+
+
 class Kernel:
     """A function of its thread's number, the number of threads, and whole numbers.
 
@@ -35,7 +42,9 @@ class Kernel:
     @functools.cached_property
     def _compiled(self) -> Any:
         signature = types.void(*[types.intp] * len(inspect.signature(self.work).parameters))
-        return cfunc(signature, cache=True, error_model="numpy", _nrt=False)(self.work)
+        return _cached(
+            functools.partial(cfunc, signature, error_model="numpy", _nrt=False), self.work
+        )
 
     def __call__(self, *arguments: Tensor | int, scratch: int = 0) -> None:
         """With `scratch`, a last argument is that many floats of each thread's own."""
@@ -49,7 +58,7 @@ class Kernel:
         if threads == 1:  # Numba's threads would abort a forked worker.
             return self._compiled.ctypes(0, 1, *numbers)
         if getattr(_local, "threads", None) != threads:  # OpenMP is slow to resize its team.
-            set_num_threads(min(threads, config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
+            set_num_threads(min(threads, config.NUMBA_NUM_THREADS))
             _local.threads = threads
         job = tuple(numbers + _ZEROS[len(numbers) :])
         _launch(self._compiled.address, threads, job, len(arguments), 4 * scratch)
@@ -71,7 +80,7 @@ def _call(_: Any, address: Any, thread: Any, threads: Any, job: Any, place: Any,
     return types.none(*[types.intp] * 3, job, types.intp, types.intp), generate
 
 
-@njit(parallel=True, nogil=True, cache=True, no_cfunc_wrapper=True)
+@functools.partial(_cached, functools.partial(njit, parallel=True, nogil=True))
 def _launch(address: int, threads: int, job: tuple[int, ...], place: int, stride: int) -> None:
     for thread in prange(threads):
         _call(address, thread, threads, job, place, types.intp(thread) * stride)
