@@ -53,7 +53,8 @@ def test_every_command_of_the_migration_page(project, cli, monkeypatch):
     assert printed.count("Objects:") == 5 and "(mAP@0.75)" in printed and "avg IoU" in printed
     assert len(json.loads(Path("result.json").read_text())) == 2
     assert len(Path("anchors.txt").read_text().split(",")) == 18
-    made = "predictions.jpg photo.txt result.avi results/comp4_det_test_circle.txt backup/yolo-obj_final.weights"
+    made = "predictions.jpg photo.txt result.avi results/comp4_det_test_circle.txt"
+    made += " backup/yolo-obj_final.weights"
     assert all(map(os.path.getsize, made.split()))
 
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from conftest import ROOT, cfg_text, graph_of, random_network
 from hypothesis import HealthCheck, given, settings
@@ -32,6 +33,14 @@ seeded = settings(
     database=None,
     suppress_health_check=list(HealthCheck),
 )
+
+
+@pytest.fixture(autouse=True)
+def no_warnings(caplog):
+    """They would quote stray bytes, which xdist cannot report."""
+    caplog.set_level("ERROR", "pydarknet")
+
+
 WORDS = '0 -1 1 2 7 99999999999 1e400 nan . , = # [ ] \\ ~ " é'.split()
 KEYS = sorted({f"\n{key}=" for kind in SECTIONS.values() for key in kind.declared()})
 PIECES = st.one_of(

@@ -307,10 +307,6 @@ def test_stock_cfgs_learn_on_blood_cells(name, shared, recorded):
     shutil.rmtree("backup")
     samples = Dataset.read(DataFile(data).file("valid"), 3).samples
     images, truth = Batches(samples, network.graph)[Order(1, range(2), (96, 96))].to(CPU)
-    optimizer, losses = torch.optim.SGD(network.train().parameters(), 1e-6), []
-    for _ in range(4):
-        optimizer.zero_grad()
-        (loss := Loss(network)(network(images), truth)).backward()
-        optimizer.step()
-        losses.append(loss.item())
-    assert losses[-1] < losses[0]
+    stepper = Stepper(network, Team(CPU))
+    losses = [sum(stepper.step(1, [(images, truth)])) for _ in range(12)]
+    assert losses[-1] < 0.9 * losses[0]
