@@ -141,6 +141,7 @@ def json_array(path: PathLike) -> Iterator[Callable[..., None]]:
         for item in items:
             text, separator = separator + json.dumps(item), ",\n"
             file.write(text)
+        file.flush()
 
     with ExitStack() as stack:
         file = sys.stdout
@@ -172,6 +173,7 @@ def locate(written: str, holder: Path, line: int) -> Path:
         raise DarknetError(f"{holder}:{line}: this is not a path.")
     if written[:1] + written[-1:] in ('""', "''"):
         written = written[1:-1]
+    written = os.fsdecode(written.encode("utf-8", "surrogateescape"))  # Whatever the locale.
     here = Path(os.path.expanduser(written.replace("\\", "/")))
     beside = holder.parent / here
     if not os.path.exists(here):

@@ -19,8 +19,8 @@ from pydarknet.media.fitting import Fit, network_input
 from pydarknet.media.images import to_pixels
 from pydarknet.network import Network
 from pydarknet.runtime import backend
-from pydarknet.runtime.calibration import measure_ranges
 from pydarknet.runtime.engine import Engine
+from pydarknet.runtime.int8 import measure_ranges
 from pydarknet.weights import Model
 
 log = logging.getLogger(__name__)

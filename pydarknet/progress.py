@@ -1,5 +1,6 @@
 """Progress bars on standard error, shown only on a terminal."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
@@ -10,7 +11,7 @@ T = TypeVar("T")
 
 
 def bar(enabled: bool = True) -> progress.Progress:
-    console = Console(stderr=True)
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
     return progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
@@ -18,7 +19,7 @@ def bar(enabled: bool = True) -> progress.Progress:
         progress.TimeRemainingColumn(),
         console=console,
         transient=True,
-        redirect_stdout=False,
+        redirect_stdout=sys.stdout.isatty(),  # Results then scroll above the bar.
         refresh_per_second=2,
         disable=not (enabled and console.is_terminal),
     )

@@ -177,6 +177,15 @@ def test_sources(cli):
     assert "No image or video matches" in cli("detect", SHAPES, "*.png", status=1).err
 
 
+def test_linked_folders_are_searched_once(detector):
+    os.makedirs("all")
+    os.makedirs("elsewhere")
+    shutil.copy(SHAPES_PICTURE, "elsewhere")
+    os.symlink("../elsewhere", "all/linked")
+    os.symlink("../all", "elsewhere/loop")
+    assert [Path(found.source).parent.name for found in detector.stream("all")] == ["linked"]
+
+
 def test_bad_image_among_good_ones(cli):
     Path("cut.jpg").write_bytes(SHAPES_PICTURE.read_bytes()[:5000])
     Path("text.jpg").write_text("hello")

@@ -73,6 +73,12 @@ def test_portable_path(monkeypatch, detector):
     assert_same(portable(SHAPES_PICTURE), detector(SHAPES_PICTURE))
 
 
+def test_callers_autocast_does_not_reach_the_weights():
+    with torch.autocast("cpu", torch.bfloat16):
+        built_inside = Detector.load(SHAPES, device="cpu", size="384x256")
+    assert_same(built_inside(SHAPES_PICTURE), Detector.load(SHAPES, size="384x256")(SHAPES_PICTURE))
+
+
 def test_the_original_is_untouched_and_independent():
     network, images = Network.load(SHAPES).train(), torch.rand(1, 3, 128, 192)
     before = {key: value.clone() for key, value in network.state_dict().items()}

@@ -17,7 +17,7 @@ import torch
 from conftest import ROOT, SHAPES, run_python
 from PIL import Image
 
-from pydarknet import DarknetError, Loss, Network, evaluate, train
+from pydarknet import DarknetError, Network, evaluate, train
 from pydarknet.data.datafile import DataFile
 from pydarknet.data.dataset import Dataset
 from pydarknet.data.loader import Batches, Order

@@ -53,6 +53,13 @@ def test_backbone_is_the_official_size(cli, tiny, out):
     assert "only for training" in cli("detect", tiny[0], "cut.conv.29", "x.jpg", status=1).err
 
 
+def test_backbone_in_a_pt_is_not_taken_for_a_whole_model(cli):
+    cli("convert", SHAPES, "cut.pt", "--layers", 3)
+    with pytest.raises(DarknetError, match="only its first 3 layers"):
+        Network.load("cut.pt")
+    assert Network.load("cut.pt", partial=True).graph.classes == 3
+
+
 def test_short_header_is_kept(shapes):
     cfg, weights = shapes
     old = struct.pack("<iiiI", 0, 1, 0, 77) + weights.read_bytes()[20:]

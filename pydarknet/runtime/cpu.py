@@ -1,8 +1,7 @@
-"""The CPU's convolutions: packed, thin, Winograd and int8."""
+"""Modules for the CPU, over oneDNN and the Numba kernels."""
 
 import functools
 import importlib
-import math
 from types import ModuleType
 from typing import Any
 
@@ -19,20 +18,7 @@ from pydarknet.runtime import onednn
 from pydarknet.runtime.folded import FastConv
 
 LANES = 16
-_POINTS = {
-    2: [[1, 0, 0], [1 / 2, 1 / 2, 1 / 2], [1 / 2, -1 / 2, 1 / 2], [0, 0, 1]],
-    4: [
-        [1 / 4, 0, 0],
-        [-1 / 6, -1 / 6, -1 / 6],
-        [-1 / 6, 1 / 6, -1 / 6],
-        [1 / 24, 1 / 12, 1 / 6],
-        [1 / 24, -1 / 12, 1 / 6],
-        [0, 0, 1],
-    ],
-}
-"""Winograd's kernel transform, by tile size."""
-BAND_BYTES = 4 << 20
-_ACTIVATIONS = {name: round(1000 * slope) for name, slope in SLOPES.items()} | {
+ACTIVATION_CODES = {name: round(1000 * slope) for name, slope in SLOPES.items()} | {
     "mish": -1,
     "swish": -2,
 }
@@ -73,42 +59,25 @@ def dense(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
-def _panels(values: Tensor, span: int) -> Tensor:
+def panels(values: Tensor, span: int) -> Tensor:
     """As (panel of `span` filters, weight, filter in the panel), padded with zeros."""
     padded = F.pad(values.reshape(len(values), -1), (0, 0, 0, -len(values) % span))
     return padded.unflatten(0, (-1, span)).transpose(1, 2).contiguous()
 
 
-def _span(filters: int) -> int:
+def panel_span(filters: int) -> int:
     """The widest panel among those that need the least padding."""
     return min((3 * LANES, 2 * LANES, LANES), key=lambda span: -filters % span)
 
 
-def _transformed(weight: Tensor, tile: int) -> Tensor:
-    """A 3x3 kernel as (point and filter, channel)."""
-    transform = torch.tensor(_POINTS[tile])
-    points = torch.kron(transform, transform) @ weight.reshape(-1, 9).T
-    return points.reshape(-1, weight.shape[1])
-
-
-def _rounded(weight: Tensor) -> Tensor:
-    """To bytes, keeping each window's sum: neighbouring pixels are alike, so errors then cancel."""
-    exact = weight.flatten(2)
-    error = exact - exact.round()
-    missing = error.sum(2, keepdim=True).round()
-    rank = (error * missing.sign()).argsort(2, descending=True).argsort(2)
-    adjusted = exact.round() + missing.sign() * (rank < missing.abs())
-    return adjusted.clamp(-127, 127).view_as(weight)
-
-
 def kernels_can_finish(layer: Convolutional) -> bool:
-    return layer.activation in _ACTIVATIONS and not layer.antialiasing
+    return layer.activation in ACTIVATION_CODES and not layer.antialiasing
 
 
 class CpuConv(FastConv):
     def __init__(self, layer: Convolutional, dtype: torch.dtype, kernels: Any) -> None:
         super().__init__(layer, dtype)
-        self.kernels, self.code = kernels, _ACTIVATIONS.get(layer.activation)
+        self.kernels, self.code = kernels, ACTIVATION_CODES.get(layer.activation)
 
     def ending(self, residual: Tensor | None, out: Tensor) -> tuple[Any, ...]:
         """How a kernel finishes its sums, and where it writes them."""
@@ -149,8 +118,8 @@ class PointwiseConv(CpuConv):
         self, layer: Convolutional, weight: Tensor, bias: Tensor, dtype: torch.dtype, kernels: Any
     ) -> None:
         super().__init__(layer, dtype, kernels)
-        span = _span(layer.filters)
-        self.values = span, _panels(weight, span), _panels(bias, span)
+        span = panel_span(layer.filters)
+        self.values = span, panels(weight, span), panels(bias, span)
         self.scratch = kernels.BLOCK * (span + layer.inputs[0].channels) + LANES
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -174,7 +143,7 @@ class DepthwiseConv(CpuConv):
         self, layer: Convolutional, weight: Tensor, bias: Tensor, dtype: torch.dtype, kernels: Any
     ) -> None:
         super().__init__(layer, dtype, kernels)
-        self.values = _panels(F.pad(weight, (0, -layer.size % 3)), LANES), _panels(bias, LANES)
+        self.values = panels(F.pad(weight, (0, -layer.size % 3)), LANES), panels(bias, LANES)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         (images, channels, height, width), size, stride = x.shape, self.layer.size, self.stride[0]
@@ -185,127 +154,6 @@ class DepthwiseConv(CpuConv):
         target = *self.ending(residual, out), tall, wide, pitch
         self.kernels.depthwise(*source, *target, scratch=size * pitch + wide * LANES)
         return out
-
-
-class WinogradConv(CpuConv):
-    """A 3x3 convolution as one product per point of a transformed tile.
-
-    The products are one grouped 1x1 convolution. Tiles go through in bands that stay in cache.
-    """
-
-    @staticmethod
-    def accepts(layer: Convolutional) -> bool:
-        plain = (layer.size, layer.margin, layer.spread, layer.groups, *layer.strides)
-        aligned = layer.inputs[0].channels % LANES == layer.filters % LANES == 0
-        return plain == (3, 1, 1, 1, 1, 1) and aligned and kernels_can_finish(layer)
-
-    def __init__(
-        self,
-        layer: Convolutional,
-        weight: Tensor,
-        bias: Tensor,
-        dtype: torch.dtype,
-        kernels: Any,
-        tile: int,
-    ) -> None:
-        super().__init__(layer, dtype, kernels)
-        self.tile, self.bias = tile, bias
-        points, (channels, height, width) = (tile + 2) ** 2, layer.inputs[0]
-        self.depth = points * channels
-        self.band = max(BAND_BYTES // (points * (channels + layer.filters) * dtype.itemsize), 256)
-        shape = 1, self.depth, 1, self._bands(1, height, width)[0][1]
-        kernel = _transformed(weight, tile)[..., None, None].to(dtype)
-        self.conv = onednn.Convolution(kernel, None, shape, groups=points)
-
-    def _bands(self, images: int, height: int, width: int) -> list[tuple[int, int]]:
-        tiles = images * math.ceil(height / self.tile) * math.ceil(width / self.tile)
-        step = math.ceil(tiles / math.ceil(tiles / self.band))
-        return [(first, min(step, tiles - first)) for first in range(0, tiles, step)]
-
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        (images, channels, height, width), filters, x = x.shape, self.layer.filters, dense(x)
-        out = empty_map(images, filters, height, width, dtype=self.dtype)
-        ending, kernels = (self.bias, *self.ending(residual, out)), self.kernels
-        for first, count in self._bands(images, height, width):
-            tiles, band = (
-                empty_map(1, self.depth, 1, count, dtype=self.dtype),
-                (self.tile, first, count),
-            )
-            kernels.tiles_in(x, height, width, channels, *band, tiles, scratch=self.depth)
-            products = dense(self.conv(tiles))
-            kernels.tiles_out(
-                products, height, width, filters, *band, *ending, scratch=36 * filters
-            )
-        return out
-
-
-class FusedWinogradConv(CpuConv):
-    """Winograd in one kernel, for layers whose weights stay in cache."""
-
-    def __init__(
-        self, layer: Convolutional, weight: Tensor, bias: Tensor, dtype: torch.dtype, kernels: Any
-    ) -> None:
-        super().__init__(layer, dtype, kernels)
-        span = _span(layer.filters)
-        self.values = span, _panels(_transformed(weight, 4), span), bias
-        self.group = kernels.BLOCK * (1 if weight[..., 0, 0].numel() <= 64 * 64 else 3)
-
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        (images, channels, height, width), filters = x.shape, self.layer.filters
-        out = empty_map(images, filters, height, width, dtype=self.dtype)
-        tiles = images * math.ceil(height / 4) * math.ceil(width / 4)
-        source = dense(x), height, width, channels, filters, tiles, self.group, *self.values
-        scratch = 36 * (self.group + 1) * (channels + filters)
-        self.kernels.tiles_fused(*source, *self.ending(residual, out), scratch=scratch)
-        return out
-
-
-class Int8Conv(CpuConv):
-    """Quantises its input with a scale and a zero point per channel. Its output is floating."""
-
-    @staticmethod
-    def accepts(layer: Convolutional) -> bool:
-        return layer.groups == 1 and layer.inputs[0].channels % LANES == 0
-
-    def __init__(
-        self,
-        layer: Convolutional,
-        weight: Tensor,
-        bias: Tensor,
-        dtype: torch.dtype,
-        kernels: Any,
-        ranges: list[list[float]],
-    ) -> None:
-        super().__init__(layer, dtype, kernels)
-        low, high = torch.tensor(ranges)
-        low, spans = low.clamp(max=0), (high.clamp(min=0) - low.clamp(max=0)).clamp(min=1e-6)
-        # Halfway to one range for all channels: a few images understate a quiet channel's range.
-        steps = (spans * spans.max()).sqrt() / 255
-        zero = (-low / spans * 255).round()
-        weight = weight * steps[:, None, None]
-        scales = (weight.abs().amax((1, 2, 3)) / 127).clamp(min=1e-20)
-        weight = _rounded(weight / scales[:, None, None, None])
-        bias = bias - scales * (weight.sum((2, 3)).double() @ zero.double()).float()
-        self.mapping, self.incoming, self.unfused = (1 / steps, zero), "linear", layer.activation
-        channels, height, width = layer.inputs[0]
-        shape = 1, channels, height + 2 * self.padding[0], width + 2 * self.padding[0]
-        self.conv = onednn.Int8Convolution(
-            weight.to(torch.int8), scales, bias, shape, self.stride, self.dilation, dtype
-        )
-
-    def adopt_activation(self, source: nn.Module) -> None:
-        """As a convolution's only reader, activate its output while quantising, to save a pass."""
-        if isinstance(source, PackedConv | Int8Conv) and kernels_can_finish(source.layer):
-            self.incoming, source.unfused = source.unfused, "linear"
-
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        (images, channels, height, width), margin = x.shape, self.padding[0]
-        padded = empty_map(
-            images, channels, height + 2 * margin, width + 2 * margin, dtype=torch.uint8
-        )
-        source = dense(x), images, height, width, channels, margin, _ACTIVATIONS[self.incoming]
-        self.kernels.quantize(*source, *self.mapping, padded)
-        return self.finish(self.conv(padded), self.unfused, residual)
 
 
 class VectorMaxPool(nn.Module):

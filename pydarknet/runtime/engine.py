@@ -14,6 +14,7 @@ from pydarknet.network import Network, Wiring
 from pydarknet.runtime import backend, cpu, onednn
 from pydarknet.runtime.cuda import Replay
 from pydarknet.runtime.folded import InFloat32, PortableConv, fold
+from pydarknet.runtime.int8 import Int8Conv
 from pydarknet.runtime.rewrite import count_readers, rewire
 from pydarknet.runtime.tuning import Chooser, is_small
 from pydarknet.weights import Model
@@ -54,7 +55,7 @@ class Engine:
             if onednn.available():
                 ranges = model.ranges if precision == "int8" else {}
                 self._chooser = Chooser(self.graph, self.kernels, ranges, measure=compile)
-        with torch.no_grad():
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
             self.wiring = self._rewrite(model, results or self.graph.results)
         backend.return_freed_memory()
         self._run: Callable[[Tensor], list[Tensor]] = self.wiring
@@ -90,10 +91,10 @@ class Engine:
         if self._chooser:
             self._chooser.remember()
         readers = count_readers(sources, results)
-        for block, (first, *_) in ((b, s) for b, s in zip(blocks, sources, strict=True) if s):
-            is_sole_reader = first >= 0 and readers[first] == len(sources[first]) == 1
-            if isinstance(block, cpu.Int8Conv) and is_sole_reader:
-                block.adopt_activation(blocks[first])
+        for block, inputs in zip(blocks, sources, strict=True):
+            is_byte_reader = isinstance(block, Int8Conv) and inputs[0] >= 0
+            if is_byte_reader and readers[inputs[0]] == len(sources[inputs[0]]) == 1:
+                block.adopt_activation(blocks[inputs[0]])
         return Wiring(blocks, sources, results).to(self.device)
 
     def _replace(self, block: Any, dtype: torch.dtype) -> nn.Module:

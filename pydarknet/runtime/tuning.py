@@ -19,14 +19,16 @@ from pydarknet.graph import Graph
 from pydarknet.layers.convolution import Convolutional
 from pydarknet.runtime import cpu
 from pydarknet.runtime.folded import FastConv
+from pydarknet.runtime.int8 import Int8Conv
+from pydarknet.runtime.winograd import FusedWinogradConv, WinogradConv
 
 _WAYS: dict[str, Callable[..., FastConv]] = {
     "direct": cpu.PackedConv,
     "pointwise": cpu.PointwiseConv,
     "depthwise": cpu.DepthwiseConv,
-    "fused": cpu.FusedWinogradConv,
-    "winograd2": partial(cpu.WinogradConv, tile=2),
-    "winograd4": partial(cpu.WinogradConv, tile=4),
+    "fused": FusedWinogradConv,
+    "winograd2": partial(WinogradConv, tile=2),
+    "winograd4": partial(WinogradConv, tile=4),
 }
 _GROWTH = {"fused": 3, "winograd2": 7 / 9, "winograd4": 3}
 """How much larger the transforms make a kernel."""
@@ -58,8 +60,8 @@ class Chooser:
         self, layer: Convolutional, weight: Tensor, bias: Tensor, dtype: torch.dtype
     ) -> FastConv:
         parts = layer, weight, bias, dtype, self.kernels
-        if layer.index in self.ranges and cpu.Int8Conv.accepts(layer) and not is_small(layer):
-            return cpu.Int8Conv(*parts, self.ranges[layer.index])
+        if layer.index in self.ranges and Int8Conv.accepts(layer) and not is_small(layer):
+            return Int8Conv(*parts, self.ranges[layer.index])
         names = _applicable(layer, dtype) if self.kernels else ["direct"]
         growth = {name: _GROWTH.get(name, 0) * weight.numel() * dtype.itemsize for name in names}
         name = next(x for x in _preferred(layer, dtype) if x in names and growth[x] <= self._room)
@@ -89,7 +91,7 @@ def _applicable(layer: Convolutional, dtype: torch.dtype) -> list[str]:
     names = ["direct"]
     names += ["pointwise"] * cpu.PointwiseConv.accepts(layer)
     names += ["depthwise"] * cpu.DepthwiseConv.accepts(layer)
-    if cpu.WinogradConv.accepts(layer):
+    if WinogradConv.accepts(layer):
         # Products in bf16 would suffer from the larger transform. The fused ones are float32.
         names += ["fused", "winograd2"] + ["winograd4"] * (dtype == torch.float32)
     return names

@@ -111,7 +111,7 @@ def train(
                 folder.move_aside()
             folder.describe(graph, names)
         _run(loop)
-    return Trained(loop.network.eval(), folder.cfg, folder.path("final"), loop.best)
+    return Trained(loop.network.copy().eval(), folder.cfg, folder.path("final"), loop.best)
 
 
 def _checkpoint(folder: Backup, weights: files.PathLike | None, resume: bool) -> Path | None:
