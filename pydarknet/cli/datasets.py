@@ -87,6 +87,8 @@ def anchors(
     if write and not (cfg and Path(cfg).suffix == ".cfg"):
         raise click.UsageError("--write needs a .cfg file as CFG.")
     graph = load_graph(cfg).resized(size) if cfg else None
+    if graph and not graph.heads:
+        raise DarknetError(f"{cfg} is a classifier, and has no anchors.")
     sides = graph.size if graph else parse_size(size or 416)
     letterbox = bool(graph and graph.net.letter_box) if letterbox is None else letterbox
     extents = fitting.training_extents(DataFile(data), sides, letterbox)

@@ -1,5 +1,6 @@
 """info, convert, new and download."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -60,10 +61,10 @@ def convert(arguments: Sequence[str], **settings: Any) -> None:
 
 def anchor_list(text: str) -> int | list[tuple[float, float]]:
     numbers = [float(item) for item in text.replace(",", " ").split()]
-    if not (numbers and all(0 < number < 1e6 for number in numbers)):
+    if not (numbers and all(0 < number < math.inf for number in numbers)):
         raise ValueError("expected positive numbers")
     if len(numbers) == 1:
-        return int(text)
+        return click.IntRange(1, 1000).convert(text, None, None)
     if len(numbers) % 2:
         raise ValueError("expected pairs of width and height")
     return list(zip(numbers[::2], numbers[1::2], strict=True))

@@ -1,5 +1,6 @@
 """Arguments and options that several commands share."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ def together(*decorators: Decorator) -> Decorator:
 
 def whole_numbers(text: str) -> list[int]:
     """For an option like 3,3,4."""
+    if not re.fullmatch(r"-?\d+(, ?\d+)*", text):
+        raise ValueError("expected whole numbers with commas between")
     return [int(item) for item in text.split(",")]
 
 

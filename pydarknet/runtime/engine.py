@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from pydarknet.errors import DarknetError
 from pydarknet.layers.convolution import Convolutional
+from pydarknet.layers.pooling import MaxPool
 from pydarknet.network import Network, Wiring
 from pydarknet.runtime import backend, cpu, onednn
 from pydarknet.runtime.cuda import Replay
-from pydarknet.runtime.folded import InFloat32, PortableConv, fold
+from pydarknet.runtime.folded import EachThenJoin, InFloat32, PortableConv, fold
 from pydarknet.runtime.int8 import Int8Conv
 from pydarknet.runtime.rewrite import count_readers, rewire
 from pydarknet.runtime.tuning import Chooser, is_small
@@ -88,6 +89,8 @@ class Engine:
             # Rounding a head's input would move its boxes.
             dtype = torch.float32 if index in results else self.dtype
             blocks[index] = self._replace(block, dtype)
+            if isinstance(block.layer, MaxPool) and len(sources[index]) > 1:
+                blocks[index] = EachThenJoin(blocks[index])
         if self._chooser:
             self._chooser.remember()
         readers = count_readers(sources, results)

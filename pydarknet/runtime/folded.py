@@ -1,4 +1,4 @@
-"""Convolutions with their batch norm folded in, in public torch alone."""
+"""The fast path's modules that need only public torch, such as folded convolutions."""
 
 from typing import Any
 
@@ -58,3 +58,12 @@ class InFloat32(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return self.block(*(x.float() for x in inputs))
+
+
+class EachThenJoin(nn.Module):
+    def __init__(self, block: nn.Module) -> None:
+        super().__init__()
+        self.block = block
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return torch.cat([self.block(x) for x in inputs], 1)

@@ -8,10 +8,15 @@ from pydarknet.layers import Layer
 from pydarknet.layers.convolution import Convolutional
 from pydarknet.layers.dropout import Dropout, Empty
 from pydarknet.layers.joins import Route, Shortcut
+from pydarknet.layers.pooling import MaxPool
 
 
 def rewire(graph: Graph, results: Sequence[int]) -> tuple[list[list[int]], list[int]]:
-    """Each layer's new sources, and the new results. A convolution's second is its residual."""
+    """Each layer's new sources, and the new results.
+
+    A convolution's second source is its residual. A max pool with several pools each and then
+    joins them, which copies less.
+    """
     sources, results = [list(layer.sources) for layer in graph.layers], list(results)
 
     def bypass(replacements: dict[int, int]) -> None:
@@ -34,6 +39,12 @@ def rewire(graph: Graph, results: Sequence[int]) -> tuple[list[list[int]], list[
             sources[layer.index].clear()
             fused[layer.index] = later
     bypass(fused)
+
+    for layer in graph.layers:
+        if isinstance(layer, MaxPool) and not layer.maxpool_depth:
+            (route,) = sources[layer.index]
+            if route >= 0 and _is_plain_join(graph.layers[route]) and readers[route] == 1:
+                sources[layer.index], sources[route] = sources[route], []
     return sources, results
 
 
@@ -45,6 +56,10 @@ def _passes_through(layer: Layer) -> bool:
     if isinstance(layer, Route):
         return len(layer.sources) == layer.groups == 1
     return isinstance(layer, Dropout | Empty)
+
+
+def _is_plain_join(layer: Layer) -> bool:
+    return isinstance(layer, Route) and layer.groups == 1
 
 
 def _is_plain_sum(layer: Layer) -> bool:

@@ -32,7 +32,7 @@ _WAYS: dict[str, Callable[..., FastConv]] = {
 }
 _GROWTH = {"fused": 3, "winograd2": 7 / 9, "winograd4": 3}
 """How much larger the transforms make a kernel."""
-_WORKING_BYTES = 320e6
+_WORKING_BYTES = 370e6
 """Unless measuring, what live maps and that growth may take together."""
 
 
@@ -46,7 +46,7 @@ class Chooser:
     ) -> None:
         largest_map = 4 * max(layer.shape.volume for layer in graph.layers)
         self._room = (
-            math.inf if measure else max(_WORKING_BYTES - 3 * largest_map, _WORKING_BYTES / 3)
+            math.inf if measure else max(_WORKING_BYTES - 5 * largest_map, _WORKING_BYTES / 3)
         )
         self.kernels, self.ranges, self.measure = kernels, ranges, measure
         machine = f"{__version__}-{torch.__version__}-{platform.node()}-{torch.get_num_threads()}"
