@@ -63,10 +63,10 @@ def anchor_list(text: str) -> int | list[tuple[float, float]]:
     numbers = [float(item) for item in text.replace(",", " ").split()]
     if not (numbers and all(0 < number < math.inf for number in numbers)):
         raise ValueError("expected positive numbers")
-    if len(numbers) == 1:
-        return click.IntRange(1, 1000).convert(text, None, None)
+    if len(numbers) == 1 and numbers[0] in range(1001):
+        return int(numbers[0])
     if len(numbers) % 2:
-        raise ValueError("expected pairs of width and height")
+        raise ValueError("expected a count up to 1,000, or pairs of width and height")
     return list(zip(numbers[::2], numbers[1::2], strict=True))
 
 
