@@ -176,7 +176,7 @@ def demo(
         nonlocal previous
         now, objects = time.perf_counter(), transcript.objects(found, ext_output)
         rate, average, previous = 1 / (now - previous), next(numbers) / (now - start), now
-        click.echo(f"Objects:\n\n{objects}\nFPS:{rate:.1f} \t AVG_FPS:{average:.1f}")
+        print(f"Objects:\n\n{objects}\nFPS:{rate:.1f} \t AVG_FPS:{average:.1f}", flush=True)
 
     with ExitStack() as stack:
         sinks = [report, *_sinks(stack, out, dont_show)]

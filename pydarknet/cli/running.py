@@ -135,8 +135,9 @@ def _forgiving(
 
 
 def _print(found: Detections) -> None:
+    """With print, which the progress bar makes room for. click.echo would write across it."""
     if found.frame:
-        click.echo(f"{found.source} frame {found.frame}: {found.summary()}")
+        print(f"{found.source} frame {found.frame}: {found.summary()}", flush=True)
         return
     width = max(map(len, found.names), default=0)
     lines = [
@@ -144,7 +145,7 @@ def _print(found: Detections) -> None:
         f"right {right:4.0f}  bottom {bottom:4.0f}"
         for name, score, (left, top, right, bottom), _ in found
     ]
-    click.echo("\n".join([f"{found.source}: {found.summary()}", *lines]))
+    print(f"{found.source}: {found.summary()}", *lines, sep="\n", flush=True)
 
 
 @click.command()
