@@ -1,5 +1,7 @@
 """The command line. Commands import what they need when they run, so that --help is instant."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -43,6 +45,9 @@ def pydarknet() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    # Searching all of torch's objects for garbage is slow, while importing and at exit.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     log = logging.getLogger("pydarknet")
     log.handlers = [Messages()]
     log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)

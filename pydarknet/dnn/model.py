@@ -70,9 +70,11 @@ class DetectionModel:
     def predict(self, frame: np.ndarray) -> tuple[np.ndarray, ...]:
         if not isinstance(frame, np.ndarray) or not frame.size:
             raise DarknetError("Expected an image array. Did cv2.imread fail?")
-        blob = cv2.dnn.blobFromImage(frame, 1.0, self._size, self._mean, self._swap, self._crop)
-        is_single = not np.any(np.ravel(self._scale)[1:])
-        blob *= np.ravel(self._scale)[0] if is_single else per_channel(self._scale, blob.shape[1])
+        first, *others = np.ravel(self._scale).tolist()
+        scale = 1.0 if any(others) else first
+        blob = cv2.dnn.blobFromImage(frame, scale, self._size, self._mean, self._swap, self._crop)
+        if any(others):
+            blob *= per_channel(self._scale, blob.shape[1])
         self._net.setInput(blob)
         return self._net.forward(self._outputs)
 

@@ -67,7 +67,7 @@ class Chooser:
         name = next(x for x in _preferred(layer, dtype) if x in names and growth[x] <= self._room)
         self._room -= growth[name]
         if self.measure and len(names) > 1:
-            key = f"{layer.inputs[0]} {layer.filters} {layer.describe()} {dtype}"
+            key = f"{layer.inputs[0]} {layer.filters} {layer.describe()} {dtype} {names}"
             if self._winners.get(key) not in names:
                 ways = {name: _WAYS[name](*parts) for name in names}
                 self._winners[key] = _fastest(
