@@ -1,6 +1,7 @@
 """The fast path against the plain network."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from conftest import SHAPES, SHAPES_PICTURE, assert_same, graph_of, random_netwo
 
 from pydarknet import DarknetError, Detector, Network, evaluate
 from pydarknet.runtime import backend, cpu, onednn, tuning
+from pydarknet.runtime.chain import Chain
 from pydarknet.runtime.engine import Engine
 from pydarknet.runtime.folded import fold
 
@@ -46,7 +48,7 @@ def test_each_way_to_convolve(way, dtype, seed, threads):
     network = random_network(graph_of(layer, f"width={width} height={height} channels={channels}"))
     block = network.blocks[0]
     if way not in tuning._applicable(block.layer, dtype):
-        assert (way, dtype) == ("winograd4", torch.bfloat16)
+        assert way in ("winograd4", "streamed2", "streamed4") and dtype == torch.bfloat16
         return
     conv = tuning._WAYS[way](block.layer, *fold(block), dtype, cpu.load_kernels())
     x = (3 * torch.randn(seed % 3 + 1, channels, height, width)).to(dtype)
@@ -63,6 +65,25 @@ def test_activations_hold_at_extremes():
     for code, function in {-1: torch.nn.functional.mish, -2: torch.nn.functional.silu}.items():
         cpu.load_kernels().activate(16, code, 0, out := x.clone())
         torch.testing.assert_close(out, function(x), rtol=1e-6, atol=1e-9)
+
+
+@needs_kernels
+@pytest.mark.parametrize("threads", [1, 3], indirect=True)
+@torch.no_grad()
+def test_chains_replay_for_any_batch_size_and_caller(threads):
+    unit = (
+        "[conv] filters=24 activation=leaky [conv] filters=24 groups=24 size=3 pad=1 "
+        "activation=mish [maxpool] size=3 [conv] filters=8 activation=linear [shortcut] from=-5 "
+    )
+    layers = "[conv] filters=8 size=3 pad=1 " + unit * 3
+    network = random_network(graph_of(layers, "width=13 height=9 channels=8"))
+    engine = Engine(network.model(), "cpu")
+    assert any(isinstance(block, Chain) for block in engine.wiring.blocks)
+    batches = [torch.randn(count, 8, height, 13) for count in (2, 1, 3) * 4 for height in (9, 12)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(engine, batches))
+    for images, result in zip(batches, results, strict=True):
+        torch.testing.assert_close(result, network(images), rtol=1e-4, atol=1e-4)
 
 
 def test_portable_path(monkeypatch, detector):

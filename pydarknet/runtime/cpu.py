@@ -17,7 +17,7 @@ from pydarknet.layers.pooling import MaxPool
 from pydarknet.runtime import onednn
 from pydarknet.runtime.folded import FastConv
 
-LANES = 16
+CPU, LANES = torch.device("cpu"), 16
 ACTIVATION_CODES = {name: round(1000 * slope) for name, slope in SLOPES.items()} | {
     "mish": -1,
     "swish": -2,
@@ -51,7 +51,7 @@ def _import_kernels() -> ModuleType | None:
 
 
 def empty_map(*shape: int, dtype: torch.dtype) -> Tensor:
-    return torch.empty(shape, dtype=dtype, memory_format=torch.channels_last)
+    return torch.empty(shape, dtype=dtype, device=CPU, memory_format=torch.channels_last)
 
 
 def dense(x: Tensor) -> Tensor:
@@ -75,6 +75,9 @@ def kernels_can_finish(layer: Convolutional) -> bool:
 
 
 class CpuConv(FastConv):
+    only_kernels = False
+    """Whether, given dense maps, it leaves no work to torch. Then it can join a chain."""
+
     def __init__(self, layer: Convolutional, dtype: torch.dtype, kernels: Any) -> None:
         super().__init__(layer, dtype)
         self.kernels, self.code = kernels, ACTIVATION_CODES.get(layer.activation)
@@ -109,6 +112,8 @@ class PackedConv(CpuConv):
 class PointwiseConv(CpuConv):
     """For small 1x1 layers, where oneDNN's set-up outweighs its work."""
 
+    only_kernels = True
+
     @staticmethod
     def accepts(layer: Convolutional) -> bool:
         plain = layer.size, layer.margin, layer.groups, *layer.strides
@@ -131,6 +136,8 @@ class PointwiseConv(CpuConv):
 
 
 class DepthwiseConv(CpuConv):
+    only_kernels = True
+
     @staticmethod
     def accepts(layer: Convolutional) -> bool:
         is_plain = (
@@ -158,6 +165,8 @@ class DepthwiseConv(CpuConv):
 
 class VectorMaxPool(nn.Module):
     """torch's pooling also finds each maximum's index, which makes it several times slower."""
+
+    only_kernels = True
 
     @staticmethod
     def accepts(layer: Layer) -> bool:

@@ -12,7 +12,7 @@ from pydarknet.errors import DarknetError
 from pydarknet.layers.convolution import Convolutional
 from pydarknet.layers.pooling import MaxPool
 from pydarknet.network import Network, Wiring
-from pydarknet.runtime import backend, cpu, onednn
+from pydarknet.runtime import backend, chain, cpu, onednn
 from pydarknet.runtime.cuda import Replay
 from pydarknet.runtime.folded import EachThenJoin, InFloat32, PortableConv, fold
 from pydarknet.runtime.int8 import Int8Conv
@@ -98,6 +98,7 @@ class Engine:
             is_byte_reader = isinstance(block, Int8Conv) and inputs[0] >= 0
             if is_byte_reader and readers[inputs[0]] == len(sources[inputs[0]]) == 1:
                 block.adopt_activation(blocks[inputs[0]])
+        chain.link(blocks, sources, results)
         return Wiring(blocks, sources, results).to(self.device)
 
     def _replace(self, block: Any, dtype: torch.dtype) -> nn.Module:

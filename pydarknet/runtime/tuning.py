@@ -20,7 +20,7 @@ from pydarknet.layers.convolution import Convolutional
 from pydarknet.runtime import cpu
 from pydarknet.runtime.folded import FastConv
 from pydarknet.runtime.int8 import Int8Conv
-from pydarknet.runtime.winograd import FusedWinogradConv, WinogradConv
+from pydarknet.runtime.winograd import FusedWinogradConv, StreamedWinogradConv, WinogradConv
 
 _WAYS: dict[str, Callable[..., FastConv]] = {
     "direct": cpu.PackedConv,
@@ -29,8 +29,10 @@ _WAYS: dict[str, Callable[..., FastConv]] = {
     "fused": FusedWinogradConv,
     "winograd2": partial(WinogradConv, tile=2),
     "winograd4": partial(WinogradConv, tile=4),
+    "streamed2": partial(StreamedWinogradConv, tile=2),
+    "streamed4": partial(StreamedWinogradConv, tile=4),
 }
-_GROWTH = {"fused": 3, "winograd2": 7 / 9, "winograd4": 3}
+_GROWTH = {"fused": 3, "winograd2": 7 / 9, "winograd4": 3, "streamed2": 7 / 9, "streamed4": 3}
 """How much larger the transforms make a kernel."""
 _WORKING_BYTES = 370e6
 """Unless measuring, what live maps and that growth may take together."""
@@ -93,7 +95,8 @@ def _applicable(layer: Convolutional, dtype: torch.dtype) -> list[str]:
     names += ["depthwise"] * cpu.DepthwiseConv.accepts(layer)
     if WinogradConv.accepts(layer):
         # Products in bf16 would suffer from the larger transform. The fused ones are float32.
-        names += ["fused", "winograd2"] + ["winograd4"] * (dtype == torch.float32)
+        names += ["fused", "winograd2"]
+        names += ["winograd4", "streamed2", "streamed4"] * (dtype == torch.float32)
     return names
 
 
@@ -107,17 +110,18 @@ def _preferred(layer: Convolutional, dtype: torch.dtype) -> Iterator[str]:
         yield "pointwise"
     if has_registers and cells >= 100 and weights <= (128 * 256 if is_exact else 64 * 128):
         yield "fused"
+    products = "streamed" if has_registers and is_exact and cells < 40 * 40 else "winograd"
     if cells >= 24 * 24 and weights >= 128 * 128:
-        yield from ("winograd4", "winograd2")
+        yield from (f"{products}4", f"{products}2")
     if cells >= 100 and weights >= 256 * 512:
-        yield "winograd2"
+        yield f"{products}2"
     yield "direct"
 
 
 def _fastest(ways: dict[str, FastConv], usual: str, x: Tensor) -> str:
     """Another way must beat the usual one by more than noise."""
     x.fill_(1)
-    evicting, laps = torch.zeros(8 << 20), {name: list[float]() for name in ways}
+    evicting, laps = torch.zeros(32 << 20), {name: list[float]() for name in ways}
     for _ in range(9):
         for name, conv in ways.items():
             if math.prod(conv.layer.kernel_shape) > 100_000:

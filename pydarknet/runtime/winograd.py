@@ -62,13 +62,19 @@ class WinogradConv(CpuConv):
         tile: int,
     ) -> None:
         super().__init__(layer, dtype, kernels)
-        self.tile, self.bias = tile, bias
-        points, (channels, height, width) = (tile + 2) ** 2, layer.inputs[0]
-        self.depth = points * channels
-        self.band = max(_BAND_BYTES // (points * (channels + layer.filters) * dtype.itemsize), 256)
-        shape = 1, self.depth, 1, self._bands(1, height, width)[0][1]
-        kernel = _transformed(weight, tile)[..., None, None].to(dtype)
-        self.conv = onednn.Convolution(kernel, None, shape, groups=points)
+        self.tile, self.points, self.bias = tile, (tile + 2) ** 2, bias
+        self.depth = self.points * layer.inputs[0].channels
+        tile_bytes = (self.depth + self.points * layer.filters) * dtype.itemsize
+        self.band = max(_BAND_BYTES // tile_bytes, 256)
+        self._pack(_transformed(weight, tile))
+
+    def _pack(self, kernel: Tensor) -> None:
+        shape = 1, self.depth, 1, self._bands(1, *self.layer.inputs[0][1:])[0][1]
+        kernel = kernel[..., None, None].to(self.dtype)
+        self.conv = onednn.Convolution(kernel, None, shape, groups=self.points)
+
+    def _multiply(self, tiles: Tensor) -> Tensor:
+        return dense(self.conv(tiles))
 
     def _bands(self, images: int, height: int, width: int) -> list[tuple[int, int]]:
         tiles = images * math.ceil(height / self.tile) * math.ceil(width / self.tile)
@@ -85,15 +91,35 @@ class WinogradConv(CpuConv):
                 (self.tile, first, count),
             )
             kernels.tiles_in(x, height, width, channels, *band, tiles, scratch=self.depth)
-            products = dense(self.conv(tiles))
+            products = self._multiply(tiles)
             kernels.tiles_out(
                 products, height, width, filters, *band, *ending, scratch=36 * filters
             )
         return out
 
 
+class StreamedWinogradConv(WinogradConv):
+    """Float32 products that fetch their weights ahead, for few tiles and weights out of cache."""
+
+    only_kernels = True
+
+    def _pack(self, kernel: Tensor) -> None:
+        span = panel_span(self.layer.filters)
+        self.values = span, panels(kernel, span)
+
+    def _multiply(self, tiles: Tensor) -> Tensor:
+        count, channels, filters = tiles.shape[3], self.layer.inputs[0].channels, self.layer.filters
+        room = count + self.kernels.BLOCK
+        products = empty_map(1, self.points * filters, 1, room, dtype=torch.float32)
+        job = tiles, count, self.points, channels, filters, *self.values, products
+        self.kernels.tiles_times_weights(*job, scratch=room * (channels + LANES))
+        return products
+
+
 class FusedWinogradConv(CpuConv):
     """Winograd in one kernel, for layers whose weights stay in cache."""
+
+    only_kernels = True
 
     def __init__(
         self, layer: Convolutional, weight: Tensor, bias: Tensor, dtype: torch.dtype, kernels: Any

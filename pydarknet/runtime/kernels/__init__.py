@@ -2,11 +2,13 @@
 
 from pydarknet.runtime.kernels.maps import activate, max_pool, quantize, resample
 from pydarknet.runtime.kernels.product import BLOCK
+from pydarknet.runtime.kernels.tape import Tape
 from pydarknet.runtime.kernels.thin import depthwise, pointwise
-from pydarknet.runtime.kernels.winograd import tiles_fused, tiles_in, tiles_out
+from pydarknet.runtime.kernels.winograd import tiles_fused, tiles_in, tiles_out, tiles_times_weights
 
 __all__ = [
     "BLOCK",
+    "Tape",
     "activate",
     "depthwise",
     "max_pool",
@@ -16,4 +18,5 @@ __all__ = [
     "tiles_fused",
     "tiles_in",
     "tiles_out",
+    "tiles_times_weights",
 ]

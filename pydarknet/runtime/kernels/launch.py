@@ -7,9 +7,11 @@ is one loop, which calls kernels by address. Each is compiled when first used, a
 import functools
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from llvmlite import ir
 from numba import cfunc, config, njit, prange, set_num_threads, types
@@ -18,9 +20,18 @@ from torch import Tensor
 
 from pydarknet.runtime.kernels.simd import inlined
 
+Job = tuple[Tensor | int, ...]
+"""A kernel's address, its scratch's place among the arguments and bytes per thread, then those."""
 _MOST = 20
-_ZEROS = [0] * _MOST
-_local = threading.local()
+_FLOATS = torch.empty(0, dtype=torch.float32, device="cpu")
+
+
+class _Local(threading.local):
+    threads = 0
+    jobs: list[Job] | None = None
+
+
+_local = _Local()
 
 
 def _cached(compiler: Any, function: Callable[..., None]) -> Any:
@@ -48,42 +59,68 @@ class Kernel:
 
     def __call__(self, *arguments: Tensor | int, scratch: int = 0) -> None:
         """With `scratch`, a last argument is that many floats of each thread's own."""
-        threads = torch.get_num_threads()
         scratch += -scratch % 16
-        memory = (torch.empty(threads * scratch, dtype=torch.float32),) if scratch else ()
-        numbers = [
-            x if isinstance(x, int) else x.data_ptr() + (x.dtype is torch.bfloat16)
-            for x in (*arguments, *memory)
-        ]
-        if threads == 1:  # Numba's threads would abort a forked worker.
-            return self._compiled.ctypes(0, 1, *numbers)
-        if getattr(_local, "threads", None) != threads:  # OpenMP is slow to resize its team.
-            set_num_threads(min(threads, config.NUMBA_NUM_THREADS))
-            _local.threads = threads
-        job = tuple(numbers + _ZEROS[len(numbers) :])
-        _launch(self._compiled.address, threads, job, len(arguments), 4 * scratch)
+        memory = _FLOATS.new_empty(torch.get_num_threads(), 1, 1, scratch)
+        job = self._compiled.address, len(arguments), 4 * scratch, *arguments, memory
+        if _local.jobs is None:
+            launch(np.array([as_numbers(job)]))
+        else:
+            _local.jobs.append(job if scratch else job[:-1])
+
+
+@contextmanager
+def recording() -> Iterator[list[Job]]:
+    """Collect this thread's calls, and do not run them."""
+    _local.jobs = []
+    try:
+        yield _local.jobs
+    finally:
+        _local.jobs = None
+
+
+def as_numbers(job: Job) -> list[int]:
+    numbers = [x if isinstance(x, int) else x.data_ptr() + (x.dtype is torch.bfloat16) for x in job]
+    return numbers + [0] * (3 + _MOST - len(numbers))
+
+
+def launch(jobs: np.ndarray) -> None:
+    threads = torch.get_num_threads()
+    if threads > 1 and threads != _local.threads:  # OpenMP is slow to resize its team.
+        set_num_threads(min(threads, config.NUMBA_NUM_THREADS))
+        _local.threads = threads
+    _launch(jobs, threads)
 
 
 @intrinsic
-def _call(_: Any, address: Any, thread: Any, threads: Any, job: Any, place: Any, shift: Any) -> Any:
-    """Call with `shift` added at one place in the job. In C, surplus arguments do no harm."""
+def _call(_: Any, job: Any, thread: Any, threads: Any) -> Any:
+    """Run one thread's part of the job at an address. In C, surplus arguments do no harm."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        address, thread, threads, job, place, shift = values
-        word, arguments = address.type, [thread, threads]
-        for i in range(_MOST):
-            extra = builder.select(builder.icmp_signed("==", place, word(i)), shift, word(0))
-            arguments.append(builder.add(builder.extract_value(job, i), extra))
+        job, thread, threads = values
+        word, arguments = job.type, [thread, threads]
+        start = builder.inttoptr(job, word.as_pointer())
+        address, place, stride, *numbers = (
+            builder.load(builder.gep(start, [word(i)])) for i in range(3 + _MOST)
+        )
+        for i, number in enumerate(numbers):
+            is_scratch = builder.icmp_signed("==", place, word(i))
+            shift = builder.select(is_scratch, builder.mul(thread, stride), word(0))
+            arguments.append(builder.add(number, shift))
         kind = ir.FunctionType(ir.VoidType(), [word] * len(arguments))
         builder.call(builder.inttoptr(address, kind.as_pointer()), arguments)
 
-    return types.none(*[types.intp] * 3, job, types.intp, types.intp), generate
+    return types.none(*[types.intp] * 3), generate
 
 
 @functools.partial(_cached, functools.partial(njit, parallel=True, nogil=True))
-def _launch(address: int, threads: int, job: tuple[int, ...], place: int, stride: int) -> None:
-    for thread in prange(threads):
-        _call(address, thread, threads, job, place, types.intp(thread) * stride)
+def _launch(jobs: np.ndarray, threads: int) -> None:
+    for step in range(len(jobs)):
+        job = jobs[step].ctypes.data
+        if threads == 1:  # Numba's threads would abort a forked worker.
+            _call(job, 0, 1)
+        else:
+            for thread in prange(threads):
+                _call(job, thread, threads)
 
 
 @inlined

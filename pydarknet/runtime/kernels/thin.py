@@ -31,7 +31,9 @@ def pointwise(
             for at in range(0, BLOCK * channels, LANES):
                 store(rows, at, read(x, first * channels + at, members * channels - at))
         for f in range(0, filters, span):
-            multiply(rows, channels, weights + 4 * f * channels, channels, span, sums, span)
+            multiply(
+                rows, channels, members, weights + 4 * f * channels, channels, span, sums, span
+            )
             for c in range(f, min(f + span, filters), LANES):
                 b, to = load(bias, c), first * filters + c
                 for n in range(members):

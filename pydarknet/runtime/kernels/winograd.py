@@ -128,6 +128,36 @@ def tiles_in(
 
 
 @Kernel
+def tiles_times_weights(
+    thread: int,
+    threads: int,
+    tiles: Buffer,
+    count: int,
+    points: int,
+    channels: int,
+    filters: int,
+    span: int,
+    weights: Buffer,
+    products: Buffer,
+    rows: Buffer,
+) -> None:
+    """Threads divide the weights, so that each is read from memory once.
+
+    A point's rows are copied to `rows` first, at a distance that spreads them over the cache.
+    """
+    start, stop = share(points * filters // span, thread, threads)
+    step = channels + LANES
+    for f in range(start * span, stop * span, span):
+        if f == start * span or f % filters == 0:
+            for n in range(count + -count % BLOCK):
+                at, lanes = (n * points + f // filters) * channels, LANES * (n < count)
+                for c in range(0, channels, LANES):
+                    store(rows, n * step + c, read(tiles, at + c, lanes))
+        panel = weights + 4 * f * channels
+        multiply(rows, step, count, panel, channels, span, products + 4 * f, points * filters)
+
+
+@Kernel
 def tiles_out(
     thread: int,
     threads: int,
@@ -195,12 +225,8 @@ def tiles_fused(
             _tile_in(x, height, width, channels, 4, first + n, tiles, n * depth, patch)
         for point in range(36):
             for f in range(point * filters, (point + 1) * filters, span):
-                for n in range(0, members, BLOCK):
-                    rows, to = (
-                        tiles + 4 * (n * depth + point * channels),
-                        products + 4 * (n * breadth + f),
-                    )
-                    multiply(rows, depth, weights + 4 * f * channels, channels, span, to, breadth)
+                rows, panel = tiles + 4 * point * channels, weights + 4 * f * channels
+                multiply(rows, depth, members, panel, channels, span, products + 4 * f, breadth)
         for n in range(members):
             _tile_out(
                 products,
