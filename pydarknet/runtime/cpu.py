@@ -61,7 +61,8 @@ def dense(x: Tensor) -> Tensor:
 
 def panels(values: Tensor, span: int) -> Tensor:
     """As (panel of `span` filters, weight, filter in the panel), padded with zeros."""
-    padded = F.pad(values.reshape(len(values), -1), (0, 0, 0, -len(values) % span))
+    rows, missing = values.reshape(len(values), -1), -len(values) % span
+    padded = F.pad(rows, (0, 0, 0, missing)) if missing else rows
     return padded.unflatten(0, (-1, span)).transpose(1, 2).contiguous()
 
 

@@ -49,10 +49,10 @@ class Tape:
         for step, place, x in maps:
             self._origins[step, place], start = homes[x.data_ptr()]
             self._numbers[step, place] += start - x.data_ptr()
-        self._result = torch.empty_like(result, device="meta")
+        self._layout, self._dtype = (result.shape, result.stride()), result.dtype
 
     def __call__(self, source: Tensor) -> Tensor:
-        result = torch.empty_like(self._result, device=source.device)
+        result = source.new_empty_strided(*self._layout, dtype=self._dtype)
         arena = source.new_empty(self._arena_bytes, dtype=torch.uint8)
         origins = np.array([0, source.data_ptr(), result.data_ptr(), arena.data_ptr()])
         launch(self._numbers + origins[self._origins])
