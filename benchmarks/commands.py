@@ -117,7 +117,7 @@ def pieces():
     extents = np.random.default_rng(0).lognormal(4, 0.7, (1_000_000, 2))
     detector, photo = Detector.load(*TINY), cv2.imread(str(DOG))
     contenders = {
-        f"NMS, 20,000 boxes, {n:,} classes": timed(
+        f"NMS, 20,000 boxes, classes={n}": timed(
             nms, boxes, torch.rand(20_000), torch.randint(n, (20_000,)), 0.45, 0.6
         )
         for n in (1000, 1)
