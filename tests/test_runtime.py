@@ -1,12 +1,13 @@
 """The fast path against the plain network."""
 
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-from conftest import SHAPES, SHAPES_PICTURE, assert_same, graph_of, random_network
+from conftest import SHAPES, SHAPES_PICTURE, assert_same, graph_of, random_network, run_python
 
 from pydarknet import DarknetError, Detector, Network, evaluate
 from pydarknet.runtime import backend, cpu, onednn, tuning
@@ -57,6 +58,15 @@ def test_each_way_to_convolve(way, dtype, seed, threads):
     expected += 0 if residual is None else residual
     rounding = 2e-5 if dtype == torch.float32 else 0.02
     assert (conv(x, residual) - expected).abs().max() <= rounding * expected.abs().max()
+
+
+@needs_kernels
+def test_kernels_for_avx2():
+    older = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
+    check = "from pydarknet.runtime import kernels; print(kernels.BLOCK)"
+    assert run_python("-c", check, env=os.environ | older).stdout == "6\n"
+    ways = f"{__file__}::test_each_way_to_convolve"
+    run_python("-m", "pytest", ways, "-k", "fp32", env=os.environ | older)
 
 
 @needs_kernels

@@ -66,11 +66,6 @@ def panels(values: Tensor, span: int) -> Tensor:
     return padded.unflatten(0, (-1, span)).transpose(1, 2).contiguous()
 
 
-def panel_span(filters: int) -> int:
-    """The widest panel among those that need the least padding."""
-    return min((3 * LANES, 2 * LANES, LANES), key=lambda span: -filters % span)
-
-
 def kernels_can_finish(layer: Convolutional) -> bool:
     return layer.activation in ACTIVATION_CODES and not layer.antialiasing
 
@@ -82,6 +77,11 @@ class CpuConv(FastConv):
     def __init__(self, layer: Convolutional, dtype: torch.dtype, kernels: Any) -> None:
         super().__init__(layer, dtype)
         self.kernels, self.code = kernels, ACTIVATION_CODES.get(layer.activation)
+
+    @property
+    def span(self) -> int:
+        """The widest panel among those that need the least padding."""
+        return min(range(self.kernels.WIDEST, 0, -LANES), key=lambda n: -self.layer.filters % n)
 
     def ending(self, residual: Tensor | None, out: Tensor) -> tuple[Any, ...]:
         """How a kernel finishes its sums, and where it writes them."""
@@ -124,7 +124,7 @@ class PointwiseConv(CpuConv):
         self, layer: Convolutional, weight: Tensor, bias: Tensor, dtype: torch.dtype, kernels: Any
     ) -> None:
         super().__init__(layer, dtype, kernels)
-        span = panel_span(layer.filters)
+        span = self.span
         self.values = span, panels(weight, span), panels(bias, span)
         self.scratch = kernels.BLOCK * (span + layer.inputs[0].channels) + LANES
 

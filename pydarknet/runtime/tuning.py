@@ -104,13 +104,12 @@ def _preferred(layer: Convolutional, dtype: torch.dtype) -> Iterator[str]:
     """What `compile=True` usually finds on Zen 5, short of holding large kernels four times."""
     channels, height, width = layer.inputs[0]
     weights, cells, is_exact = channels * layer.filters, height * width, dtype == torch.float32
-    has_registers = torch.backends.cpu.get_cpu_capability() == "AVX512"
     yield "depthwise"
-    if has_registers and (is_small(layer) or (is_exact and weights <= 512 * 256)):
+    if is_small(layer) or (is_exact and weights <= 512 * 256):
         yield "pointwise"
-    if has_registers and cells >= 100 and weights <= (128 * 256 if is_exact else 64 * 128):
+    if cells >= 100 and weights <= (128 * 256 if is_exact else 64 * 128):
         yield "fused"
-    products = "streamed" if has_registers and is_exact and cells < 40 * 40 else "winograd"
+    products = "streamed" if is_exact and cells < 40 * 40 else "winograd"
     if cells >= 24 * 24 and weights >= 128 * 128:
         yield from (f"{products}4", f"{products}2")
     if cells >= 100 and weights >= 256 * 512:

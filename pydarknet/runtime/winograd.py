@@ -14,7 +14,6 @@ from pydarknet.runtime.cpu import (
     dense,
     empty_map,
     kernels_can_finish,
-    panel_span,
     panels,
 )
 
@@ -104,8 +103,7 @@ class StreamedWinogradConv(WinogradConv):
     only_kernels = True
 
     def _pack(self, kernel: Tensor) -> None:
-        span = panel_span(self.layer.filters)
-        self.values = span, panels(kernel, span)
+        self.values = self.span, panels(kernel, self.span)
 
     def _multiply(self, tiles: Tensor) -> Tensor:
         count, channels, filters = tiles.shape[3], self.layer.inputs[0].channels, self.layer.filters
@@ -125,8 +123,7 @@ class FusedWinogradConv(CpuConv):
         self, layer: Convolutional, weight: Tensor, bias: Tensor, dtype: torch.dtype, kernels: Any
     ) -> None:
         super().__init__(layer, dtype, kernels)
-        span = panel_span(layer.filters)
-        self.values = span, panels(_transformed(weight, 4), span), bias
+        self.values = self.span, panels(_transformed(weight, 4), self.span), bias
         self.group = kernels.BLOCK * (1 if weight[..., 0, 0].numel() <= 64 * 64 else 3)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:

@@ -3,14 +3,19 @@
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import config, types
 from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
 from pydarknet.runtime.kernels.simd import FAST, FLOATS, LANES, Buffer, inlined, repeat
 
-BLOCK = 8
-"""Rows at a time. With three vectors of filters, their sums fill 24 of AVX-512's 32 registers."""
+_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+BLOCK, WIDEST = (8, 3 * LANES) if "+avx512f" in _FEATURES else (6, LANES)
+"""Rows and filters at a time. Their sums fill 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
+
+Numba keeps compiled kernels apart by the same features.
+"""
 
 
 def _prefetch(builder: Any, place: Any) -> None:
@@ -82,7 +87,7 @@ def multiply(
             upcoming,
         )
         is_whole = count - first > BLOCK // 2
-        if span == LANES:
+        if span == LANES or WIDEST == LANES:
             _one(*job) if is_whole else _half_one(*job)
         elif span == 2 * LANES:
             _two(*job) if is_whole else _half_two(*job)
