@@ -50,7 +50,7 @@ def test_record(cfg, synth, recorded, caplog, cli, tmp_path):
 
 
 @pytest.mark.parametrize("cfg", references("unrecorded/*.cfg"))
-def test_cfgs_that_darknet_gets_wrong_run(cfg):
+def test_cfgs_that_darknet_gets_wrong_run(cfg, shared):
     network = Network.load(cfg, size=64)
     with torch.no_grad():
         outputs = network.outputs(images := torch.rand(1, 3, 64, 64))
