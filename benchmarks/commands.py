@@ -10,6 +10,7 @@ import cv2
 import numpy as np
 import torch
 from common import (
+    BCCD,
     COCO,
     DOG,
     ROOT,
@@ -84,7 +85,7 @@ def accuracy():
 def growth():
     rows = []
     for count in (1000, 10_000):
-        folder, data = repeated(ROOT.parent / "shared/data/bccd/images", count, 3)
+        folder, data = repeated(BCCD / "images", count, 3)
         Path("train.data").write_text(f"classes = 3\ntrain = {folder}")
         jobs = [
             ["check", data],

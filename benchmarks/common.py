@@ -15,6 +15,12 @@ SHARED = ROOT.parent / "shared"
 DOG = SHARED / "data/photos/dog.jpg"
 COCO = SHARED / "data/coco"
 BCCD = SHARED / "data/bccd"
+MODES = {
+    "fp32": {},
+    "fp32 compiled": {"compile": True},
+    "bf16": {"precision": "bf16"},
+    "int8": {"precision": "int8", "calibration": COCO / "calibration"},
+}
 _PARENT = """
 import resource, subprocess, sys, time
 start, quiet = time.perf_counter(), subprocess.DEVNULL

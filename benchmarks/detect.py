@@ -7,16 +7,10 @@ from pathlib import Path
 
 import cv2
 import torch
-from common import COCO, DOG, Peer, interleaved, markdown, model_files, speedup, timed
+from common import DOG, MODES, Peer, interleaved, markdown, model_files, speedup, timed
 
 from pydarknet import Detector, Network, dnn
 
-MODES = {
-    "fp32": {},
-    "fp32 compiled": {"compile": True},
-    "bf16": {"precision": "bf16"},
-    "int8": {"precision": "int8", "calibration": COCO / "calibration"},
-}
 RIVALS = {"fp32 compiled": "f32", "bf16": "bf16", "int8": "bf16"}
 
 

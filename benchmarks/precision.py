@@ -2,15 +2,11 @@
 
 import tempfile
 
-from common import COCO, markdown, model_files
+from common import COCO, MODES, markdown, model_files
 
 from pydarknet import evaluate
 
-OPTIONS = {
-    "fp32": {},
-    "bf16": {"precision": "bf16"},
-    "int8": {"precision": "int8", "calibration": COCO / "calibration"},
-}
+OPTIONS = {mode: MODES[mode] for mode in ("fp32", "bf16", "int8")}
 
 rows = []
 for name in ("yolov4-tiny", "yolo-fastest-1.1"):

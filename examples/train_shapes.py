@@ -33,9 +33,9 @@ def scene(random):
     return picture, "".join(labels)
 
 
-def write_data_set(folder):
-    random = np.random.default_rng(0)
-    for split, count in {"train": 600, "valid": 60}.items():
+def write_data_set(folder, train=600, valid=60, seed=0):
+    random = np.random.default_rng(seed)
+    for split, count in {"train": train, "valid": valid}.items():
         (folder / split).mkdir(parents=True, exist_ok=True)
         for number in range(count):
             picture, labels = scene(random)

@@ -2,10 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from pydarknet import files
 from pydarknet.errors import DarknetError
-from pydarknet.graph import SizeLike
-from pydarknet.loading import Names, load_model
 from pydarknet.media.images import Picture, to_pixels
 from pydarknet.network import Network
 from pydarknet.predictor import Predictor
@@ -19,25 +16,15 @@ class Guess(NamedTuple):
 
 
 class Classifier(Predictor):
-    """Scales an image to cover the network's input, and classifies its centre."""
+    """Scales an image to cover the network's input, and classifies its centre.
+
+    It takes the options that `Detector` does, less those about boxes.
+    """
 
     def __init__(self, model: Model | Network, **options: Any) -> None:
         if model.graph.heads:
             raise DarknetError(f"{model.graph.cfg.origin} is a detector. Use `pydarknet detect`.")
         super().__init__(model, **options)
-
-    @classmethod
-    def load(
-        cls,
-        model: files.PathLike,
-        weights: files.PathLike | None = None,
-        *,
-        names: Names | None = None,
-        size: SizeLike | None = None,
-        **options: Any,
-    ) -> "Classifier":
-        """Takes what `Detector.load` does, less the options about boxes."""
-        return cls(load_model(model, weights, names=names, size=size), **options)
 
     def __call__(self, image: Picture, top: int = 5, *, rgb: bool = False) -> list[Guess]:
         """The likeliest classes, best first."""

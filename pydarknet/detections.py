@@ -15,6 +15,12 @@ from pydarknet.media import drawing
 from pydarknet.media.images import Picture, to_pixels
 
 
+def to_relative(corners: np.ndarray, size: Size) -> np.ndarray:
+    """Centre x, centre y, width and height as fractions of an image, from corners in pixels."""
+    near, far = np.split(corners / (size * 2), 2, 1)
+    return np.hstack([(near + far) / 2, far - near])
+
+
 class Detection(NamedTuple):
     name: str
     score: float
@@ -53,8 +59,7 @@ class Detections:
     @property
     def relative(self) -> np.ndarray:
         """Darknet's form: centre x, centre y, width and height as fractions of the image."""
-        near, far = np.split(self.boxes / (self.size * 2), 2, 1)
-        return np.hstack([(near + far) / 2, far - near])
+        return to_relative(self.boxes, self.size)
 
     def __len__(self) -> int:
         return len(self.scores)

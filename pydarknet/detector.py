@@ -15,14 +15,12 @@ from pydarknet.detections import Detections
 from pydarknet.errors import DarknetError, suggest
 from pydarknet.graph import SizeLike, parse_size
 from pydarknet.heads import Decoder
-from pydarknet.loading import Names, load_model
 from pydarknet.media import sources
 from pydarknet.media.fitting import Fit, restore
 from pydarknet.media.images import Picture, to_pixels
 from pydarknet.media.video import Video
 from pydarknet.network import Network
 from pydarknet.predictor import Predictor, batched, size_of
-from pydarknet.runtime import backend
 from pydarknet.weights import Model
 
 OnError = Callable[[DarknetError], None]
@@ -65,20 +63,6 @@ class Detector(Predictor):
         super().__init__(model, **options)
         self.classes = None if classes is None else _class_ids(classes, self.names)
         self.decoder = Decoder(graph).to(self.engine.device)
-
-    @classmethod
-    def load(
-        cls,
-        model: files.PathLike,
-        weights: files.PathLike | None = None,
-        *,
-        names: Names | None = None,
-        size: SizeLike | None = None,
-        **options: Any,
-    ) -> "Detector":
-        """From a cfg and weights, a .pt file or a catalogue name. See the class for options."""
-        backend.keep_freed_memory()  # Packed weights can then reuse the room of plain ones.
-        return cls(load_model(model, weights, names=names, size=size), **options)
 
     @overload
     def __call__(self, images: Picture, *, rgb: bool = False) -> Detections: ...

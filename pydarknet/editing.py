@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from pydarknet.cfg import Cfg
 from pydarknet.errors import DarknetError
-from pydarknet.graph import Graph
+from pydarknet.graph import Graph, by_area, finest_first
 from pydarknet.layers.heads import Head, MaskedHead
 
 Anchors = Sequence[tuple[float, float]]
@@ -43,10 +43,9 @@ def deal_anchors(total: int, heads: int, counts: Sequence[int] | None = None) ->
 
 def with_anchors(graph: Graph, anchors: Anchors, counts: Sequence[int] | None = None) -> Cfg:
     """Set anchors, given in network pixels, with the masks and filters that they need."""
-    heads = sorted(_heads(graph), key=lambda head: -head.shape.width)
-    current = graph.anchors_per_head
+    heads, current = finest_first(_heads(graph)), graph.anchors_per_head
     counts = counts or (current if sum(current) == len(anchors) else None)
-    anchors = sorted(anchors, key=lambda anchor: anchor[0] * anchor[1])
+    anchors = by_area(anchors)
     changes: Changes = {}
     for head, mask in zip(heads, deal_anchors(len(anchors), len(heads), counts), strict=True):
         if isinstance(head, MaskedHead):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 
 from pydarknet import limits
@@ -128,12 +129,12 @@ class Graph:
             found += [
                 (w * across, h * down) for w, h in map(head.all_anchors.__getitem__, head.slots)
             ]
-        return sorted(set(found), key=lambda anchor: anchor[0] * anchor[1])
+        return by_area(set(found))
 
     @property
     def anchors_per_head(self) -> list[int]:
         """Finest head first."""
-        return [len(head.slots) for head in sorted(self.heads, key=lambda h: -h.shape.width)]
+        return [len(head.slots) for head in finest_first(self.heads)]
 
     def _place(self, kinds: list[type[Layer]], size: Size) -> list[Layer]:
         layers: list[Layer] = []
@@ -194,3 +195,11 @@ def parse_size(size: SizeLike) -> Size:
 
 def format_size(size: Size) -> str:
     return f"{size[0]}x{size[1]}"
+
+
+def finest_first(heads: Iterable[Head]) -> list[Head]:
+    return sorted(heads, key=lambda head: -head.shape.width)
+
+
+def by_area(anchors: Iterable[tuple[float, float]]) -> list[tuple[float, float]]:
+    return sorted(anchors, key=lambda anchor: anchor[0] * anchor[1])

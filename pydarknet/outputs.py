@@ -18,7 +18,7 @@ import numpy as np
 from pydarknet import files
 from pydarknet.detections import Detections
 from pydarknet.errors import DarknetError
-from pydarknet.media import drawing, images, video
+from pydarknet.media import drawing, images, sources, video
 from pydarknet.media.video import Recorder, Video
 
 log = logging.getLogger(__name__)
@@ -113,7 +113,7 @@ class Pictures:
         if self.is_file and [isinstance(x, Video) for x in inputs] != [is_video]:
             kind = "video" if is_video else "image"
             raise DarknetError(f"{out} can hold one {kind}. For these sources, name a folder.")
-        files.refuse_overwriting(out, *(x.source if isinstance(x, Video) else x for x in inputs))
+        files.refuse_overwriting(out, *map(sources.location, inputs))
         self._videos = {x.name: x for x in inputs if isinstance(x, Video)}
         self._inputs = {os.path.realpath(x) for x in inputs if isinstance(x, Path)}
         self._pool, self._pending = ThreadPoolExecutor(1), deque[Future[None]]()

@@ -4,16 +4,17 @@ import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pydarknet import files
 from pydarknet.errors import DarknetError
-from pydarknet.graph import Graph
+from pydarknet.graph import Graph, SizeLike
 from pydarknet.layers import Size
-from pydarknet.loading import numbered_names
+from pydarknet.loading import Names, load_model, numbered_names
 from pydarknet.media import sources
 from pydarknet.media.fitting import Fit, network_input
 from pydarknet.media.images import to_pixels
@@ -25,6 +26,7 @@ from pydarknet.weights import Model
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+Kind = TypeVar("Kind", bound="Predictor")
 Fitter = Callable[[Size, Size], Fit]
 
 
@@ -80,6 +82,20 @@ class Predictor:
                 raise DarknetError("Calibration is for the precision int8.")
             calibrate(model, calibration, letterbox)
         self.engine = Engine(model, device, precision, compile=compile, brief=brief)
+
+    @classmethod
+    def load(
+        cls: type[Kind],
+        model: files.PathLike,
+        weights: files.PathLike | None = None,
+        *,
+        names: Names | None = None,
+        size: SizeLike | None = None,
+        **options: Any,
+    ) -> Kind:
+        """From a cfg and weights, a .pt file or a catalogue name. See the class for options."""
+        backend.keep_freed_memory()  # Packed weights can then reuse the room of plain ones.
+        return cls(load_model(model, weights, names=names, size=size), **options)
 
     def prepare(self, images: Sequence[np.ndarray]) -> tuple[Tensor, list[Fit]]:
         fits = [self.fit(size_of(pixels), self.graph.size) for pixels in images]

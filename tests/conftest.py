@@ -109,19 +109,8 @@ def shapes_data(tmp_path):
 
 
 def write_shapes(folder, train=24, valid=8):
-    scene, random = (
-        runpy.run_path(str(ROOT / "examples/train_shapes.py"))["scene"],
-        np.random.default_rng(1),
-    )
-    for split, count in {"train": train, "valid": valid}.items():
-        (folder / split).mkdir(parents=True)
-        for number in range(count):
-            picture, labels = scene(random)
-            cv2.imwrite(str(folder / split / f"{number}.jpg"), picture)
-            (folder / split / f"{number}.txt").write_text(labels)
-    (folder / "shapes.names").write_text("circle\nsquare\ntriangle\n")
-    (folder / "shapes.data").write_text("train = train\nvalid = valid\nnames = shapes.names\n")
-    return folder / "shapes.data"
+    example = runpy.run_path(str(ROOT / "examples/train_shapes.py"))
+    return example["write_data_set"](folder, train, valid, seed=1)
 
 
 def assert_same(a, b):

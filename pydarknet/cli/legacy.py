@@ -127,7 +127,7 @@ def test(
     with ExitStack() as stack:
         sinks = _sinks(stack, out, dont_show)
         for path in [source] if source else _prompted_paths():
-            try:
+            with failures.reported():
                 start, found = time.perf_counter(), outputs.shown(model(path))
                 click.echo(
                     f"{transcript.heads(model.graph)}{path}: Predicted in "
@@ -142,8 +142,6 @@ def test(
                     places = candidates(Path(path))
                     label = next(filter(Path.exists, places), places[0])
                     outputs.write_labels(found, label, overwrite)
-            except DarknetError as error:
-                failures.report(error)
     failures.exit_if_any()
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from pydarknet.media.video import Video
 
 log = logging.getLogger(__name__)
+_FEW_IMAGES = 8
+"""Up to here, loading the fastest kernels takes longer than they save."""
 
 
 class Failures(list[DarknetError]):
@@ -29,6 +31,14 @@ class Failures(list[DarknetError]):
     def report(self, error: DarknetError) -> None:
         log.error(str(error))
         self.append(error)
+
+    @contextmanager
+    def reported(self) -> Iterator[None]:
+        """Around a block, or as a function's decorator."""
+        try:
+            yield
+        except DarknetError as error:
+            self.report(error)
 
     def exit_if_any(self) -> None:
         if self:
@@ -64,10 +74,10 @@ def detect(
     """Detect in images, folders, globs, .txt lists, videos, cameras (0) and stream URLs."""
     cfg, weights, given = options.split_model(arguments, "SOURCE...")
     from pydarknet import outputs
-    from pydarknet.media.sources import expand
+    from pydarknet.media.sources import expand, location
 
     inputs = expand(given)
-    files.refuse_overwriting(json_, *arguments, settings["names"], *map(_location, inputs))
+    files.refuse_overwriting(json_, *arguments, settings["names"], *map(location, inputs))
     if show and (obstacle := outputs.window_obstacle()):
         raise DarknetError(f"Cannot --show: {obstacle}")
     wanted = classes and [name.strip() for name in classes.split(",")]
@@ -78,7 +88,7 @@ def detect(
         if json_:
             sinks.append(stack.enter_context(outputs.json_file(json_)))
         if save_labels:
-            sinks.append(_forgiving(outputs.label_folder(save_labels, overwrite), failures))
+            sinks.append(failures.reported()(outputs.label_folder(save_labels, overwrite)))
         if not no_save:
             sinks.append(stack.enter_context(closing(outputs.Pictures(out, inputs))))
         feed(detector, inputs, sinks + [outputs.show] * show, failures)
@@ -86,10 +96,9 @@ def detect(
 
 
 def load_for(inputs: Sequence[Path | Video], *model: Any, **settings: Any) -> Detector:
-    """For a few images, loading the fastest kernels takes longer than they save."""
     from pydarknet.detector import Detector
 
-    is_brief = len(inputs) <= 8 and all(isinstance(x, Path) for x in inputs)
+    is_brief = len(inputs) <= _FEW_IMAGES and all(isinstance(x, Path) for x in inputs)
     return Detector.load(*model, brief=is_brief and not settings.get("tile"), **settings)
 
 
@@ -118,22 +127,6 @@ def _prints_each(inputs: Sequence[Path | Video]) -> bool:
     return len(inputs) == 1 and isinstance(inputs[0], Path)
 
 
-def _location(source: Path | Video) -> object:
-    return source if isinstance(source, Path) else source.source
-
-
-def _forgiving(
-    sink: Callable[[Detections], None], failures: Failures
-) -> Callable[[Detections], None]:
-    def guarded(found: Detections) -> None:
-        try:
-            sink(found)
-        except DarknetError as error:
-            failures.report(error)
-
-    return guarded
-
-
 def _print(found: Detections) -> None:
     """With print, which the progress bar makes room for. click.echo would write across it."""
     if found.frame:
@@ -159,15 +152,13 @@ def classify(arguments: Sequence[str], top: int, **settings: Any) -> None:
     from pydarknet.media.sources import expand
 
     paths, failures = expand(given), Failures()
-    classifier = Classifier.load(cfg, weights, brief=len(paths) <= 8, **settings)
+    classifier = Classifier.load(cfg, weights, brief=len(paths) <= _FEW_IMAGES, **settings)
     for path in paths:
-        try:
+        with failures.reported():
             if not isinstance(path, Path):
                 raise DarknetError(f"{path.name} is a video, and classify takes images.")
             lines = [f"  {score:7.2%}  {name}" for name, score, _ in classifier(path, top)]
             click.echo("\n".join([f"{path}:", *lines]))
-        except DarknetError as error:
-            failures.report(error)
     failures.exit_if_any()
 
 

@@ -13,6 +13,7 @@ from pydarknet.data.datafile import DataFile
 from pydarknet.data.dataset import Dataset
 from pydarknet.editing import Anchors
 from pydarknet.errors import DarknetError
+from pydarknet.graph import by_area
 from pydarknet.layers import Size
 
 _SAMPLE, _ROUNDS, _MOST = 20_000, 300, 100
@@ -73,7 +74,7 @@ def stretch(anchors: Anchors, kind: str) -> Anchors:
 def rounded(anchors: np.ndarray) -> Anchors:
     """In whole pixels, by rising area."""
     pairs = anchors.round().clip(min=1).astype(int).tolist()
-    return sorted(map(tuple, pairs), key=lambda pair: (pair[0] * pair[1], pair))
+    return by_area(sorted(map(tuple, pairs)))
 
 
 def _nearest(boxes: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:

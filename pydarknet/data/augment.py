@@ -7,6 +7,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
+from pydarknet.detections import to_relative
 from pydarknet.graph import Graph
 from pydarknet.layers import Size
 
@@ -25,8 +26,8 @@ class Scene(NamedTuple):
         return cls(pixels, np.hstack([corners, labels[:, :1]]))
 
     def labels(self) -> np.ndarray:
-        near, far = np.split(self.boxes[:, :4] / (self.pixels.shape[1::-1] * 2), 2, 1)
-        return np.hstack([self.boxes[:, 4:], (near + far) / 2, far - near]).astype(np.float32)
+        relative = to_relative(self.boxes[:, :4], self.pixels.shape[1::-1])
+        return np.hstack([self.boxes[:, 4:], relative]).astype(np.float32)
 
 
 @dataclass

@@ -39,6 +39,10 @@ def expand(sources: Sources) -> list[Path | Video]:
     return found
 
 
+def location(source: Path | Video) -> Path | str | int:
+    return source.source if isinstance(source, Video) else source
+
+
 def _paths(name: str) -> list[Path]:
     path, media = Path(name), images.SUFFIXES | VIDEO_SUFFIXES
     if os.path.isdir(path) or (path.suffix.lower() == ".txt" and os.path.exists(path)):

@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -65,7 +66,7 @@ class Engine:
         if self.device.type == "cuda":
             self._run = Replay(self._run, self.device)
 
-    @property
+    @cached_property
     def batch(self) -> int:
         """How many images to run at once. On a CPU, only small networks gain from more."""
         work = 4e9 if self.device.type == "cpu" else 1e12

@@ -30,10 +30,10 @@ class CmBN(nn.Module):
         self.totals.zero_()
 
     def forward(self, x: Tensor) -> Tensor:
-        mean, variance = self._gather(x) if self.training else (self.running_mean, self.running_var)
-        if not self.training:
-            return F.batch_norm(x, mean, variance, self.weight, self.bias, eps=self.eps)
-        return _Normalize.apply(x, mean, variance, self.weight, self.bias, self.eps)
+        if self.training:
+            return _Normalize.apply(x, *self._gather(x), self.weight, self.bias, self.eps)
+        mean, variance = self.running_mean, self.running_var
+        return F.batch_norm(x, mean, variance, self.weight, self.bias, eps=self.eps)
 
     @torch.no_grad()
     def _gather(self, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ from pydarknet import files
 from pydarknet.cfg import Cfg
 from pydarknet.editing import Anchors, deal_anchors
 from pydarknet.errors import DarknetError
-from pydarknet.graph import Graph
+from pydarknet.graph import Graph, by_area
 from pydarknet.layers.heads import OVERLAPS, Head, Yolo
 from pydarknet.zoo.builder import Builder, Design
 from pydarknet.zoo.stock import DESIGNS, STOCK
@@ -68,7 +68,7 @@ class Architecture:
 
 def interpolate(anchors: Anchors, count: int) -> Anchors:
     """Another number of anchors, evenly spaced along the curve of the given ones."""
-    sizes = np.log(np.maximum(sorted(anchors, key=lambda a: a[0] * a[1]), 1))
+    sizes = np.log(np.maximum(by_area(anchors), 1))
     places = np.linspace(0, len(sizes) - 1, count)
     widths, heights = (np.exp(np.interp(places, range(len(sizes)), side)) for side in sizes.T)
     return [(round(width), round(height)) for width, height in zip(widths, heights, strict=True)]

@@ -60,12 +60,12 @@ class Kernel:
     def __call__(self, *arguments: Tensor | int, scratch: int = 0) -> None:
         """With `scratch`, a last argument is that many floats of each thread's own."""
         scratch += -scratch % 16
-        memory = _FLOATS.new_empty(torch.get_num_threads(), 1, 1, scratch)
-        job = self._compiled.address, len(arguments), 4 * scratch, *arguments, memory
+        memory = [_FLOATS.new_empty(torch.get_num_threads(), 1, 1, scratch)] if scratch else []
+        job = self._compiled.address, len(arguments), 4 * scratch, *arguments, *memory
         if _local.jobs is None:
             launch(np.array([as_numbers(job)]))
         else:
-            _local.jobs.append(job if scratch else job[:-1])
+            _local.jobs.append(job)
 
 
 @contextmanager
