@@ -50,15 +50,17 @@ def designed(base, **changes):
 def test_option_works_throughout(cli, options):
     base, *flags = options.split()
     cli("new", base, "a.cfg", *flags, "--classes", 1, "--size", "96x64")
-    recipe = {"batch": 4, "subdivisions": 2, "burn_in": 0, "learning_rate": 1e-6}
+    recipe = {"batch": 4, "subdivisions": 2, "burn_in": 0, "learning_rate": 1e-6, "decay": 0}
     network = random_network(Graph(Cfg.read("a.cfg").edited({-1: recipe})))
     images = torch.rand(2, *network.graph.image, generator=torch.Generator().manual_seed(0))
-    truth, stepper = (
-        torch.tensor([[0, 0, 0.4, 0.5, 0.3, 0.5]]),
-        Stepper(network, Team(torch.device("cpu"))),
-    )
-    losses = [sum(stepper.step(n, [(images, truth)] * 2)) for n in (1, 2, 3)]
-    assert losses[-1] < losses[0]
+    truth = torch.tensor([[0, 0, 0.4, 0.5, 0.3, 0.5]])
+    stepper = Stepper(network, Team(torch.device("cpu")))
+    stepper.step(1, [(images, truth)] * 2)
+    for key, state in stepper.updater.state()["optimizer"].items():
+        gradient = state["momentum_buffer"]
+        assert gradient.isfinite().all(), key
+        is_gate = network.graph.layers[int(key.split(".")[0])].shape[1:] == (1, 1)
+        assert gradient.any() or is_gate, key  # A gate's few ReLUs may all be shut.
 
     network.save("a.weights")
     cli("convert", "a.cfg", "a.weights", "a.pt")

@@ -1,8 +1,11 @@
 """Cases worked out by hand, for what no record covers."""
 
+import os
+from pathlib import Path
+
 import pytest
 import torch
-from conftest import graph_of, random_network
+from conftest import cfg_text, graph_of, random_network, run_python
 
 from pydarknet import DarknetError, Network
 from pydarknet.weights import Model
@@ -87,3 +90,24 @@ def test_a_map_is_freed_after_its_last_reader():
 def test_network_names_the_layout_that_it_takes(images):
     with pytest.raises(DarknetError, match=r"\(images, 3, height, width\)"):
         random_network(graph_of("[conv]"))(images)
+
+
+def test_strided_pointwise_layers_train_on_one_avx2_thread():
+    """torch 2.13's own backward pass corrupts the heap here. float64 takes another path."""
+    script = """
+import torch
+from pydarknet import Network
+
+images = torch.rand(2, 3, 32, 32).contiguous(memory_format=torch.channels_last)
+network = Network.load("a.cfg").to(memory_format=torch.channels_last)
+for _ in range(4):
+    network.zero_grad()
+    network(images)[0].square().sum().backward()
+conv = network.blocks[0].conv
+weight = conv.weight.detach().double().requires_grad_()
+torch.nn.functional.conv2d(images.double(), weight, None, (4, 2)).square().sum().backward()
+torch.testing.assert_close(conv.weight.grad, weight.grad.float(), rtol=1e-4, atol=1e-3)
+"""
+    Path("a.cfg").write_text(cfg_text("[conv] filters=16 stride_x=2 stride_y=4 activation=linear"))
+    avx2 = {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2", "OMP_NUM_THREADS": "1"}
+    run_python("-c", script, env=os.environ | avx2)

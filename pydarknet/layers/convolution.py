@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pydarknet import keys
 from pydarknet.layers.activations import ACTIVATIONS
 from pydarknet.layers.base import Layer, Shape, Stored
-from pydarknet.layers.deferred import F, nn
+from pydarknet.layers.deferred import F, nn, torch
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -137,8 +137,18 @@ class Convolutional(Sliding, names="convolutional conv"):
         return {"conv": conv, "norm": batch_norm(self.filters) if self.normalized else None}
 
     def forward(self, block: Any, x: Tensor) -> Tensor:
-        x = block.norm(block.conv(x)) if self.normalized else block.conv(x)
+        x = self._convolve(block.conv, x)
+        if self.normalized:
+            x = block.norm(x)
         return self.blur(ACTIVATIONS[self.activation](x))
+
+    def _convolve(self, conv: nn.Conv2d, x: Tensor) -> Tensor:
+        down, across = self.window_strides
+        skips_pixels = self.size == 1 and self.margin == 0 and max(down, across) > 1
+        if skips_pixels and x.is_cpu and not torch.compiler.is_exporting():
+            # With AVX2, torch 2.13 corrupts the heap in a strided 1x1 layer's backward pass.
+            return F.conv2d(x[:, :, ::down, ::across], conv.weight, conv.bias, groups=self.groups)
+        return conv(x)
 
     def flops(self) -> int:
         positions = self.shape.height * self.shape.width
