@@ -25,8 +25,8 @@ from common import (
 )
 
 from pydarknet import Detector
-from pydarknet.boxes import nms, to_corners
 from pydarknet.data.anchors import cluster
+from pydarknet.ops.boxes import nms, to_corners
 
 TINY = model_files("yolov4-tiny", ".")
 SHAPES = ROOT / "examples/shapes.pt"

@@ -9,8 +9,8 @@ import cv2
 from common import BCCD, SHARED, interleaved, markdown, timed
 
 from pydarknet import Detector, evaluate, train
-from pydarknet.designing import new_cfg
 from pydarknet.zoo.custom import Architecture
+from pydarknet.zoo.new import new_cfg
 
 DATA, WEIGHTS = BCCD / "bccd.data", SHARED / "models/yolov4-tiny.weights"
 SHORT = {"iterations": 400, "batch": 16, "size": "320x256"}

@@ -10,11 +10,11 @@ from common import BCCD, SHARED, Peer, interleaved, markdown, speedup, timed
 
 from pydarknet import Loss, Network
 from pydarknet.data.dataset import Dataset
-from pydarknet.data.loader import Batches, Order
-from pydarknet.loading import load_graph, load_model
+from pydarknet.data.loader import Batches, BatchRequest
 from pydarknet.training.carry import carry_over
-from pydarknet.training.stepper import Stepper
-from pydarknet.training.team import Team
+from pydarknet.training.distributed import ProcessGroup
+from pydarknet.training.step import TrainStep
+from pydarknet.zoo.loading import load_graph, load_weights
 
 MODES = ["plain", "fp32", "fp32 compiled", "bf16", "bf16 compiled"]
 CPU, GRAPH = torch.device("cpu"), load_graph(BCCD / "yolov4-tiny-bccd.cfg")
@@ -22,11 +22,11 @@ CPU, GRAPH = torch.device("cpu"), load_graph(BCCD / "yolov4-tiny-bccd.cfg")
 
 def iteration(mode):
     """A function that loads and learns one batch. Mode `overhead` only loads and takes the loss."""
-    source = load_model(*(SHARED / f"models/yolov4-tiny.{kind}" for kind in ("cfg", "weights")))
+    source = load_weights(*(SHARED / f"models/yolov4-tiny.{kind}" for kind in ("cfg", "weights")))
     network = Network(carry_over(source, GRAPH, list("abc")))
     samples, criterion = Dataset.scan(BCCD / "train.txt", 3).samples, Loss(network)
     loader = Batches(samples, GRAPH, cache_bytes=0 if mode == "plain" else 1 << 30)
-    batches = (loader[Order(n, range(16), GRAPH.size)].to(CPU) for n in itertools.count())
+    batches = (loader[BatchRequest(n, range(16), GRAPH.size)].to(CPU) for n in itertools.count())
     list(itertools.islice(batches, 50))  # As in a run, most pictures have been seen.
     optimizer = torch.optim.SGD(network.parameters(), 1e-6, momentum=0.9, weight_decay=5e-4)
 
@@ -41,7 +41,7 @@ def iteration(mode):
     if mode == "overhead":
         heads = [x.detach().requires_grad_() for x in network(next(batches)[0])]
         return lambda: criterion(heads, next(batches)[1]).backward()
-    stepper = Stepper(network, Team(CPU), mode.split()[0], "compiled" in mode)
+    stepper = TrainStep(network, ProcessGroup(CPU), mode.split()[0], "compiled" in mode)
     return lambda: stepper.step(10, [next(batches)])
 
 

@@ -1,7 +1,7 @@
 """Prints sections.md from the layer definitions: python docs/sections.py > docs/sections.md"""
 
-from pydarknet.layers import SECTIONS, UNSUPPORTED, Layer, Net
-from pydarknet.layers.activations import ACTIVATIONS
+from pydarknet.model.layers import SECTIONS, UNSUPPORTED, Layer, Net
+from pydarknet.model.layers.activations import ACTIVATIONS
 
 INTRODUCTION = """\
 # Sections and keys

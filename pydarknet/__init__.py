@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 from pydarknet.errors import DarknetError
 
 if TYPE_CHECKING:
-    from pydarknet.classifier import Classifier
-    from pydarknet.detections import Detections
-    from pydarknet.detector import Detector
-    from pydarknet.evaluation.run import evaluate
+    from pydarknet.evaluation.evaluate import evaluate
+    from pydarknet.inference.classifier import Classifier
+    from pydarknet.inference.detections import Detections
+    from pydarknet.inference.detector import Detector
     from pydarknet.network import Network
     from pydarknet.training.loss import Loss
-    from pydarknet.training.run import train
+    from pydarknet.training.train import train
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,13 +27,13 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Classifier": "classifier",
-    "Detections": "detections",
-    "Detector": "detector",
+    "Classifier": "inference.classifier",
+    "Detections": "inference.detections",
+    "Detector": "inference.detector",
     "Loss": "training.loss",
     "Network": "network",
-    "evaluate": "evaluation.run",
-    "train": "training.run",
+    "evaluate": "evaluation.evaluate",
+    "train": "training.train",
 }
 
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pydarknet import files
 from pydarknet.data.datafile import DataFile
-from pydarknet.detector import Detector
 from pydarknet.errors import DarknetError
+from pydarknet.inference.detector import Detector
 from pydarknet.media import drawing
+from pydarknet.util import files
 
 Box = tuple[float, float, float, float]
 """Centre x, centre y, width and height, in pixels."""

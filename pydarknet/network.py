@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pydarknet import files
 from pydarknet.errors import DarknetError
-from pydarknet.graph import SizeLike
-from pydarknet.layers import Layer, Stored
-from pydarknet.loading import Names, is_whole_model, load_model
-from pydarknet.weights import Model
+from pydarknet.model.graph import SizeLike
+from pydarknet.model.layers import Layer, Stored
+from pydarknet.model.weights import Weights
+from pydarknet.util import files
+from pydarknet.zoo.loading import Names, is_whole_model, load_weights
 
 Plan = list[tuple[int, Sequence[int], list[int]]]
 
@@ -37,7 +37,7 @@ class Block(nn.Module):
         return f"[{self.layer.kind}] {self.layer.describe()}".strip()
 
 
-class Wiring(nn.Module):
+class ModuleGraph(nn.Module):
     """Modules that read one another's outputs by number. -1 is the input."""
 
     def __init__(
@@ -74,14 +74,14 @@ class Wiring(nn.Module):
         return [live[index] for index in wanted]
 
 
-class Network(Wiring):
+class Network(ModuleGraph):
     """A Darknet network as a plain, trainable module.
 
     It takes RGB images in 0..1, NCHW, and returns the tensor that enters each head. A classifier
     returns its final output, in a list of one.
     """
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Weights) -> None:
         graph = model.graph
         sources = [layer.sources for layer in graph.layers]
         super().__init__(map(Block, graph.layers), sources, graph.results)
@@ -113,24 +113,24 @@ class Network(Wiring):
         With `partial` the weights may be a backbone, and later layers start at random.
         """
         partial = partial or (weights is None and not is_whole_model(model))
-        return cls(load_model(model, weights, names=names, size=size, partial=partial)).eval()
+        return cls(load_weights(model, weights, names=names, size=size, partial=partial)).eval()
 
-    def model(self) -> Model:
+    def weights(self) -> Weights:
         """The current values. On the CPU they share memory with the network."""
         state = self.blocks.state_dict()
         tensors = {
             key: state[key].float().contiguous().cpu().numpy() for key in self.graph.stored()
         }
-        return Model(self.graph, tensors, self.names, self.seen, self._version_in_file)
+        return Weights(self.graph, tensors, self.names, self.seen, self._version_in_file)
 
     def save(self, path: files.PathLike, layers: int | None = None) -> None:
         """Write a .pt or .weights file, or a backbone of the first `layers` layers."""
-        model = self.model()
+        model = self.weights()
         (model if layers is None else model.backbone(layers)).save(path)
 
     def copy(self) -> Network:
         """An independent network on the CPU with the same values."""
-        model = self.model()
+        model = self.weights()
         tensors = {key: values.copy() for key, values in model.tensors.items()}
         return Network(dataclasses.replace(model, tensors=tensors)).train(self.training)
 

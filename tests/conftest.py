@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import torch
 
-from pydarknet.cfg import Cfg
-from pydarknet.graph import Graph
+from pydarknet.model.cfg import Cfg
+from pydarknet.model.graph import Graph
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
@@ -96,7 +96,7 @@ def detector():
 @pytest.fixture
 def shapes(tmp_path):
     """The bundled model as a cfg and weights, with its names beside them."""
-    from pydarknet.converting import convert
+    from pydarknet.export.convert import convert
 
     convert(SHAPES, None, weights := tmp_path / "model/shapes.weights")
     return weights.with_suffix(".cfg"), weights
@@ -162,15 +162,15 @@ def graph_of(layers, net="width=32 height=32 channels=3"):
 
 def random_network(graph, seed=0):
     """A network in which no tensor has a value that could hide a mistake."""
+    from pydarknet.model.weights import Weights
     from pydarknet.network import Network
-    from pydarknet.weights import Model
 
     random, tensors = np.random.default_rng(seed), {}
     for key, stored in graph.stored().items():
         spread = 0.3 if stored.fill is not None else (3 / np.prod(stored.shape[1:])) ** 0.5
         values = (stored.fill or 0) + random.uniform(-spread, spread, stored.shape)
         tensors[key] = values.astype(np.float32)
-    return Network(Model(graph, tensors)).eval()
+    return Network(Weights(graph, tensors)).eval()
 
 
 def write_video(name, frames, rate=25):

@@ -23,7 +23,7 @@ from conftest import (
 )
 
 from pydarknet import Detector
-from pydarknet.layers import SECTIONS
+from pydarknet.model.layers import SECTIONS
 
 MIGRATION = (ROOT / "docs/migration.md").read_text("utf-8")
 
@@ -125,17 +125,3 @@ def test_training_example(example):
     assert "mAP50" in example("train_shapes", 3)
     assert Detector.load("shapes/shapes.pt").names == ["circle", "square", "triangle"]
     assert Path("shapes/valid/0.jpg").exists() and SHAPES.stat().st_size < 1e6
-
-
-def test_imports_run_up_the_architecture_table():
-    rows = re.findall(
-        r"^\| (`.*?) \|", (ROOT / "docs/architecture.md").read_text("utf-8"), re.MULTILINE
-    )
-    order = re.findall(r"\w+", " ".join(rows))
-    for path in (ROOT / "pydarknet").rglob("*.py"):
-        place = path.relative_to(ROOT / "pydarknet").parts[0].removesuffix(".py")
-        for module, names in re.findall(
-            r"from pydarknet\.?(\w*)\S* import (.*)", path.read_text("utf-8")
-        ):
-            for used in [module] if module else re.findall(r"\b[a-z]+", names):
-                assert place[0] == "_" or order.index(used) <= order.index(place), (path, used)

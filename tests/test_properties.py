@@ -16,14 +16,14 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from pydarknet import DarknetError
-from pydarknet.cfg import Cfg
 from pydarknet.data import labels
 from pydarknet.data.datafile import DataFile
-from pydarknet.layers import SECTIONS
-from pydarknet.layers.activations import ACTIVATIONS
-from pydarknet.loading import load_graph
+from pydarknet.model.cfg import Cfg
+from pydarknet.model.layers import SECTIONS
+from pydarknet.model.layers.activations import ACTIVATIONS
+from pydarknet.model.weights import WeightsFile, read_pt
 from pydarknet.runtime.engine import Engine
-from pydarknet.weights import WeightsFile, read_pt
+from pydarknet.zoo.loading import load_graph
 from pydarknet.zoo.writer import section_text
 
 seeded = settings(
@@ -197,7 +197,7 @@ def test_random_graph(sections, size, batch):
     )
     for wanted in ([len(outputs) - 1], range(len(outputs))):
         for index, fast in zip(
-            wanted, Engine(network.model(), "cpu", results=wanted)(images), strict=True
+            wanted, Engine(network.weights(), "cpu", results=wanted)(images), strict=True
         ):
             scale = max(x.abs().max() for x in outputs[: index + 1])
             assert (fast - outputs[index]).abs().max() <= 1e-4 * scale, cfg_text(text)

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from pydarknet import files
 from pydarknet.cli import options
 from pydarknet.cli.console import table
+from pydarknet.util import files
 
 if TYPE_CHECKING:
     from pydarknet.evaluation.report import Report
@@ -41,7 +41,7 @@ def map_(
     """
     cfg, weights, _ = options.split_model(arguments)
     from pydarknet.data.datafile import DataFile
-    from pydarknet.evaluation.run import evaluate
+    from pydarknet.evaluation.evaluate import evaluate
 
     files.refuse_overwriting(json_, *DataFile(data).own_files(), *arguments, settings["names"])
     report = evaluate(data, cfg, weights, tile=tile_size or tile, **settings)

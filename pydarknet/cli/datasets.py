@@ -4,10 +4,10 @@ from pathlib import Path
 
 import click
 
-from pydarknet import files
 from pydarknet.cli import options
 from pydarknet.cli.console import table
 from pydarknet.errors import DarknetError
+from pydarknet.util import files
 
 _PERCENTILES = {"least": 0, "5%": 5, "median": 50, "95%": 95, "most": 100}
 
@@ -21,7 +21,7 @@ def check(data: str, cfg: str | None) -> None:
 
     from pydarknet.data.datafile import DataFile
     from pydarknet.data.survey import Survey
-    from pydarknet.loading import load_graph
+    from pydarknet.zoo.loading import load_graph
 
     survey = Survey.of(DataFile(data), load_graph(cfg, training=True) if cfg else None)
     splits, counts = survey.splits, [survey.counts(key) for key in survey.splits]
@@ -77,12 +77,12 @@ def anchors(
     write: bool,
 ) -> None:
     """Cluster the boxes of DATA's train list, and compare with CFG's anchors."""
-    from pydarknet.cfg import format_value
     from pydarknet.data import anchors as fitting
     from pydarknet.data.datafile import DataFile
-    from pydarknet.editing import with_anchors
-    from pydarknet.graph import format_size, parse_size
-    from pydarknet.loading import load_graph
+    from pydarknet.model.cfg import format_value
+    from pydarknet.model.editing import with_anchors
+    from pydarknet.model.graph import format_size, parse_size
+    from pydarknet.zoo.loading import load_graph
 
     if write and not (cfg and Path(cfg).suffix == ".cfg"):
         raise click.UsageError("--write needs a .cfg file as CFG.")

@@ -16,13 +16,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from pydarknet import files
 from pydarknet.cli import options, running, training, transcript
 from pydarknet.errors import DarknetError
+from pydarknet.util import files
 
 if TYPE_CHECKING:
-    from pydarknet.detections import Detections
-    from pydarknet.outputs import Sink
+    from pydarknet.inference.detections import Detections
+    from pydarknet.inference.outputs import Sink
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ def _settings(data: str, thresh: float, letter_box: bool, gpus: list[int] | None
 
 
 def _sinks(stack: ExitStack, out: str | None, dont_show: bool) -> list[Sink]:
-    from pydarknet import outputs
+    from pydarknet.inference import outputs
 
     sinks = [stack.enter_context(outputs.json_file(out))] if out else []
     if not dont_show and (obstacle := outputs.window_obstacle()):
@@ -117,9 +117,9 @@ def test(
     **flags: Any,
 ) -> None:
     """Detect in one image, or in the paths on standard input."""
-    from pydarknet import outputs
     from pydarknet.data.labels import candidates
-    from pydarknet.detector import Detector
+    from pydarknet.inference import outputs
+    from pydarknet.inference.detector import Detector
 
     files.refuse_overwriting(out, cfg, weights, source, flags["data"])
     model = Detector.load(cfg, weights, brief=bool(source), **_settings(**flags))
@@ -161,7 +161,7 @@ def demo(
     **flags: Any,
 ) -> None:
     """Detect in a video, a stream or a camera."""
-    from pydarknet import outputs
+    from pydarknet.inference import outputs
     from pydarknet.media.sources import expand
 
     files.refuse_overwriting(out, cfg, weights, source, flags["data"])
@@ -207,7 +207,7 @@ def train(data: str, cfg: str, weights: str | None, gpus: list[int] | None, clea
 @click.option("-points", type=int, default=0)
 def map_(cfg: str, weights: str, iou_thresh: float, points: int, **flags: Any) -> None:
     """As `pydarknet map`."""
-    from pydarknet.evaluation.run import evaluate
+    from pydarknet.evaluation.evaluate import evaluate
 
     settings = _settings(**flags)
     report = evaluate(flags["data"], cfg, weights, iou=iou_thresh, points=points, **settings)
@@ -259,6 +259,6 @@ def calc_anchors(data: str, num_of_clusters: int, width: int, height: int) -> No
 @click.argument("layers", type=options.COUNT)
 def partial(cfg: str, weights: str, out: str, layers: int) -> None:
     """Darknet's name for `convert --layers`."""
-    from pydarknet.converting import convert
+    from pydarknet.export.convert import convert
 
     convert(cfg, weights, out, layers=layers)

@@ -8,11 +8,11 @@ from typing import Any
 
 import click
 
-from pydarknet import files
 from pydarknet.cli import options
 from pydarknet.cli.console import table
-from pydarknet.layers.activations import ACTIVATIONS
-from pydarknet.layers.heads import BOX_LOSSES
+from pydarknet.model.layers.activations import ACTIVATIONS
+from pydarknet.model.layers.heads import BOX_LOSSES
+from pydarknet.util import files
 from pydarknet.zoo.blocks import ATTENTION
 
 
@@ -22,10 +22,10 @@ from pydarknet.zoo.blocks import ATTENTION
 @options.size
 def info(cfg: str, weights: str | None, size: str | None) -> None:
     """The layers, parameters and BFLOPs of a cfg or .pt, and whether WEIGHTS fit."""
-    from pydarknet.graph import format_size
-    from pydarknet.loading import load_graph, load_model
+    from pydarknet.model.graph import format_size
+    from pydarknet.zoo.loading import load_graph, load_weights
 
-    model = load_model(cfg, weights, size=size, partial=True) if weights else None
+    model = load_weights(cfg, weights, size=size, partial=True) if weights else None
     graph = model.graph if model else load_graph(cfg).resized(size)
     table(
         ["", "<section", "<", "output", "parameters", "BFLOPs"],
@@ -53,7 +53,7 @@ def info(cfg: str, weights: str | None, size: str | None) -> None:
 @options.together(options.names, options.size, options.letterbox, options.calibration)
 def convert(arguments: Sequence[str], **settings: Any) -> None:
     """Write a .pt, .weights or .onnx file, or a backbone named like yolov4.conv.137."""
-    from pydarknet import converting
+    from pydarknet.export import convert as converting
 
     cfg, weights, (out,) = options.split_model(arguments, "OUT")
     converting.convert(cfg, weights, out, **settings)
@@ -108,8 +108,8 @@ def new(base: str, out: Path, overwrite: bool, **settings: Any) -> None:
     The options from --scales on rebuild the network, and need yolov3, yolov3-spp, yolov3-tiny,
     yolov4 or yolov4-tiny as BASE.
     """
-    from pydarknet.designing import new_cfg
     from pydarknet.zoo.custom import Architecture
+    from pydarknet.zoo.new import new_cfg
 
     if out.suffix.lower() != ".cfg":
         raise click.UsageError(f"{out} must end in .cfg.")

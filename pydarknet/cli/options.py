@@ -28,7 +28,7 @@ def whole_numbers(text: str) -> list[int]:
 
 def split_model(arguments: Sequence[str], rest: str = "") -> tuple[str, str | None, list[str]]:
     """The MODEL that the arguments start with, and what follows it. `rest` names what must."""
-    from pydarknet.loading import is_whole_model, require_file
+    from pydarknet.zoo.loading import is_whole_model, require_file
 
     first, *others = arguments
     has_weights = others and others[0].lower().endswith(".weights") and (others[1:] or not rest)

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from pydarknet import files
 from pydarknet.cli import options
 from pydarknet.cli.console import table
 from pydarknet.errors import DarknetError
+from pydarknet.util import files
 
 if TYPE_CHECKING:
-    from pydarknet.detections import Detections
-    from pydarknet.detector import Detector
+    from pydarknet.inference.detections import Detections
+    from pydarknet.inference.detector import Detector
     from pydarknet.media.video import Video
 
 log = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ def detect(
 ) -> None:
     """Detect in images, folders, globs, .txt lists, videos, cameras (0) and stream URLs."""
     cfg, weights, given = options.split_model(arguments, "SOURCE...")
-    from pydarknet import outputs
+    from pydarknet.inference import outputs
     from pydarknet.media.sources import expand, location
 
     inputs = expand(given)
@@ -96,7 +96,7 @@ def detect(
 
 
 def load_for(inputs: Sequence[Path | Video], *model: Any, **settings: Any) -> Detector:
-    from pydarknet.detector import Detector
+    from pydarknet.inference.detector import Detector
 
     is_brief = len(inputs) <= _FEW_IMAGES and all(isinstance(x, Path) for x in inputs)
     return Detector.load(*model, brief=is_brief and not settings.get("tile"), **settings)
@@ -109,7 +109,8 @@ def feed(
     failures: Failures,
 ) -> None:
     """Pass each result to every sink. Ctrl-C takes effect between results."""
-    from pydarknet import interrupts, outputs, progress
+    from pydarknet.inference import outputs
+    from pydarknet.util import interrupts, progress
 
     with interrupts.deferred() as stop, progress.bar(not _prints_each(inputs)) as bar:
         task = bar.add_task("Detecting")
@@ -148,7 +149,7 @@ def _print(found: Detections) -> None:
 def classify(arguments: Sequence[str], top: int, **settings: Any) -> None:
     """Run a classifier on images, folders, globs and .txt lists."""
     cfg, weights, given = options.split_model(arguments, "SOURCE...")
-    from pydarknet.classifier import Classifier
+    from pydarknet.inference.classifier import Classifier
     from pydarknet.media.sources import expand
 
     paths, failures = expand(given), Failures()
@@ -180,10 +181,10 @@ def benchmark(
 ) -> None:
     """Time each stage of detection, in each precision that this machine has."""
     cfg, weights, _ = options.split_model(arguments)
-    from pydarknet.loading import load_model
-    from pydarknet.timing import STAGES, time_precisions
+    from pydarknet.inference.timing import STAGES, time_precisions
+    from pydarknet.zoo.loading import load_weights
 
-    model = load_model(cfg, weights, size=size)
+    model = load_weights(cfg, weights, size=size)
     rows = [
         [precision, *(f"{ms:.2f}" for ms in [*times, sum(times)]), f"{1000 / sum(times):.1f}"]
         for precision, times in time_precisions(

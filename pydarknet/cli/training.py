@@ -28,7 +28,7 @@ from pydarknet.cli import options
 @click.option("--workers", type=click.IntRange(0, 256), help="Processes that load images.")
 def train(**arguments: Any) -> None:
     """Train or fine-tune. WEIGHTS is a whole model, a backbone, a .pt or a catalogue name."""
-    from pydarknet.training import run
+    from pydarknet.training import train as run
 
     if (trained := run.train(**arguments)) and os.environ.get("RANK", "0") == "0":
         if trained.best_map is not None:

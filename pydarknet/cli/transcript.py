@@ -6,9 +6,9 @@ from collections import defaultdict
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pydarknet.detections import Detections
     from pydarknet.evaluation.report import Report
-    from pydarknet.graph import Graph
+    from pydarknet.inference.detections import Detections
+    from pydarknet.model.graph import Graph
 
 PROMPT = "Enter Image Path: "
 _LAYER_TYPES = {"region": 27, "yolo": 28, "Gaussian_yolo": 29}

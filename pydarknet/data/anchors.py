@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pydarknet import files
-from pydarknet.boxes import shape_iou
 from pydarknet.data.datafile import DataFile
 from pydarknet.data.dataset import Dataset
-from pydarknet.editing import Anchors
 from pydarknet.errors import DarknetError
-from pydarknet.graph import by_area
-from pydarknet.layers import Size
+from pydarknet.model.editing import Anchors
+from pydarknet.model.graph import by_area
+from pydarknet.model.layers import Size
+from pydarknet.ops.boxes import shape_iou
+from pydarknet.util import files
 
 _SAMPLE, _ROUNDS, _MOST = 20_000, 300, 100
 
@@ -103,7 +103,7 @@ def _settle(boxes: Tensor, centres: Tensor, rounds: int) -> Tensor:
 
 
 def plot(extents: np.ndarray, sets: Mapping[str, Anchors], path: files.PathLike) -> None:
-    from pydarknet.charts import chart
+    from pydarknet.util.charts import chart
 
     with chart(path, f"{len(extents):,} boxes and their anchors", (6, 6)) as axes:
         shown = extents[:: len(extents) // _SAMPLE + 1]

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from pydarknet.detections import to_relative
-from pydarknet.graph import Graph
-from pydarknet.layers import Size
+from pydarknet.inference.detections import to_relative
+from pydarknet.model.graph import Graph
+from pydarknet.model.layers import Size
 
 Window = tuple[int, int, int, int]
 

@@ -5,9 +5,9 @@ import os
 import re
 from pathlib import Path
 
-from pydarknet import files, limits
 from pydarknet.errors import DarknetError, suggest
-from pydarknet.loading import read_names
+from pydarknet.util import files, limits
+from pydarknet.zoo.loading import read_names
 
 log = logging.getLogger(__name__)
 _KEYS = "classes train valid names backup difficult saveweights savelast eval results map".split()

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pydarknet import progress
 from pydarknet.data import labels
 from pydarknet.errors import DarknetError, first_few
-from pydarknet.layers import Size
 from pydarknet.media import images, sources
+from pydarknet.model.layers import Size
+from pydarknet.util import progress
 
 log = logging.getLogger(__name__)
 

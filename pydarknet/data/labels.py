@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pydarknet import files, limits
 from pydarknet.errors import DarknetError
+from pydarknet.util import files, limits
 
 _PIXELS_FROM = 2.0
 """A box may reach outside the frame, but no fraction is this large."""

@@ -13,14 +13,14 @@ from torch.utils.data import DataLoader, Dataset
 from pydarknet.data.augment import Augmenter, Scene
 from pydarknet.data.dataset import Sample
 from pydarknet.errors import DarknetError
-from pydarknet.graph import Graph
-from pydarknet.layers import Size
 from pydarknet.media.images import to_pixels
+from pydarknet.model.graph import Graph
+from pydarknet.model.layers import Size
 
 _TO_RGB = {3: cv2.COLOR_BGR2RGB, 4: cv2.COLOR_BGRA2RGBA}
 
 
-class Order(NamedTuple):
+class BatchRequest(NamedTuple):
     """Some of the images of one iteration."""
 
     iteration: int
@@ -58,7 +58,7 @@ class Batches(Dataset[Batch | DarknetError]):
 
         return Augmenter(self.graph, size, pick, random).scene()
 
-    def __getitem__(self, order: Order) -> Batch | DarknetError:
+    def __getitem__(self, order: BatchRequest) -> Batch | DarknetError:
         try:
             scenes = [self.scene(order.iteration, slot, order.size) for slot in order.slots]
         except DarknetError as error:
@@ -70,7 +70,9 @@ class Batches(Dataset[Batch | DarknetError]):
         truth = [np.insert(scene.labels(), 0, number, 1) for number, scene in enumerate(scenes)]
         return Batch(torch.from_numpy(pixels), torch.from_numpy(np.vstack(truth)))
 
-    def load(self, orders: Iterable[Order], workers: int = 0, pin: bool = False) -> Iterator[Batch]:
+    def load(
+        self, orders: Iterable[BatchRequest], workers: int = 0, pin: bool = False
+    ) -> Iterator[Batch]:
         for batch in DataLoader(
             self,
             batch_size=None,

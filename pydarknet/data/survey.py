@@ -9,8 +9,8 @@ import numpy as np
 from pydarknet.data.datafile import DataFile
 from pydarknet.data.dataset import Dataset
 from pydarknet.errors import DarknetError
-from pydarknet.graph import Graph, format_size
-from pydarknet.loading import numbered_names
+from pydarknet.model.graph import Graph, format_size
+from pydarknet.zoo.loading import numbered_names
 
 T = TypeVar("T")
 

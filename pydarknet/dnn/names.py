@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from pydarknet.graph import Graph
-from pydarknet.layers import Layer
-from pydarknet.layers.convolution import Convolutional
-from pydarknet.layers.heads import Head, Region
-from pydarknet.layers.joins import Route
+from pydarknet.model.graph import Graph
+from pydarknet.model.layers import Layer
+from pydarknet.model.layers.convolution import Convolutional
+from pydarknet.model.layers.heads import Head, Region
+from pydarknet.model.layers.joins import Route
 
 _STEMS = {
     "convolutional": "conv",

@@ -11,18 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pydarknet import files
-from pydarknet.boxes import nms, to_corners
-from pydarknet.cfg import Cfg
 from pydarknet.dnn.names import NamedLayer, opencv_layers
 from pydarknet.errors import DarknetError, suggest
-from pydarknet.graph import Graph
-from pydarknet.heads import HeadDecoder
-from pydarknet.layers import Size
-from pydarknet.layers.classifier import Connected
-from pydarknet.loading import load_graph, refuse_swapped, require_file
+from pydarknet.model.cfg import Cfg
+from pydarknet.model.graph import Graph
+from pydarknet.model.layers import Size
+from pydarknet.model.layers.classification import Connected
+from pydarknet.model.weights import Weights, WeightsFile
+from pydarknet.ops.boxes import nms, to_corners
+from pydarknet.ops.decode import HeadDecoder
 from pydarknet.runtime.engine import Engine
-from pydarknet.weights import Model, WeightsFile
+from pydarknet.util import files
+from pydarknet.zoo.loading import load_graph, refuse_swapped, require_file
 
 log = logging.getLogger(__name__)
 Source = files.PathLike | bytes | bytearray | memoryview | np.ndarray
@@ -31,7 +31,7 @@ _EPSILON_GAP = 1e-5 - 1e-6
 
 
 class Net:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Weights) -> None:
         tensors = {
             key: values - _EPSILON_GAP if key.endswith("running_var") else values
             for key, values in model.tensors.items()
@@ -55,7 +55,7 @@ class Net:
             origin = "The cfg buffer"
             graph = Graph(Cfg(files.decode(bytes(cfg), origin, "surrogateescape"), origin))
         if weights is None or (isinstance(weights, str) and not weights):
-            return cls(Model(graph))
+            return cls(Weights(graph))
         if isinstance(weights, str | os.PathLike):
             require_file(weights)
             return cls(WeightsFile(weights).read(graph))

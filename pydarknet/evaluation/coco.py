@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from pydarknet.detections import Detections
 from pydarknet.errors import import_extra
+from pydarknet.inference.detections import Detections
 
 _METRICS = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large")
 

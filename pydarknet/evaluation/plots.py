@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from pydarknet.charts import chart
 from pydarknet.evaluation.report import Report
+from pydarknet.util.charts import chart
 
 _NAMED_CURVES, _MATRIX_CLASSES = 10, 30
 

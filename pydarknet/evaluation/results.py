@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from pydarknet import files
-from pydarknet.detections import Detections
 from pydarknet.errors import DarknetError
+from pydarknet.inference.detections import Detections
+from pydarknet.util import files
 
 _COCO_IDS = [n for n in range(1, 91) if n not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
 

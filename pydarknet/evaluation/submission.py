@@ -4,13 +4,13 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from pydarknet import files, progress
 from pydarknet.data.datafile import DataFile
-from pydarknet.detector import Detector
 from pydarknet.errors import DarknetError
+from pydarknet.evaluation.evaluate import shared_names
 from pydarknet.evaluation.results import coco_entries, image_ids, write_voc
-from pydarknet.evaluation.run import shared_names
+from pydarknet.inference.detector import Detector
 from pydarknet.media.sources import listed
+from pydarknet.util import files, progress
 
 log = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from pydarknet.boxes import iou, to_corners
-from pydarknet.detections import Detections
 from pydarknet.errors import DarknetError
 from pydarknet.evaluation.report import ClassReport, Report
+from pydarknet.inference.detections import Detections
+from pydarknet.ops.boxes import iou, to_corners
 
 _PAIRS = 1 << 21
 _ENTRY = np.dtype([("score", "f4"), ("class_id", "i4"), ("hit", "?"), ("tp", "?"), ("iou", "f4")])

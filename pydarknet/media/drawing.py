@@ -11,9 +11,9 @@ import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from pydarknet import files
 from pydarknet.errors import DarknetError
 from pydarknet.media import images
+from pydarknet.util import files
 
 Colour = tuple[int, int, int]
 _MOST_LABELS = 500

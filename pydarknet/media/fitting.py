@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pydarknet.layers import Size
 from pydarknet.media.images import rgb_order
+from pydarknet.model.layers import Size
 
 Taps = tuple[Tensor, Tensor, Tensor]
 

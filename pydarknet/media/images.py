@@ -8,8 +8,8 @@ import cv2
 import numpy as np
 from PIL import Image, ImageOps
 
-from pydarknet import files, limits
 from pydarknet.errors import DarknetError
+from pydarknet.util import files, limits
 
 Picture = files.PathLike | np.ndarray | Image.Image
 SUFFIXES = frozenset(

@@ -9,11 +9,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from pydarknet import files
 from pydarknet.errors import DarknetError
 from pydarknet.media import images
 from pydarknet.media.video import SUFFIXES as VIDEO_SUFFIXES
 from pydarknet.media.video import Video
+from pydarknet.util import files
 
 T = TypeVar("T")
 Result = TypeVar("Result")

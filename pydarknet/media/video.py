@@ -10,8 +10,8 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from pydarknet import files
 from pydarknet.errors import DarknetError
+from pydarknet.util import files
 
 SUFFIXES = frozenset(
     f".{suffix}" for suffix in "mp4 m4v mov avi mkv webm mpg mpeg ts mts wmv flv 3gp".split()

@@ -10,16 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from pydarknet.errors import DarknetError
-from pydarknet.layers.convolution import Convolutional
-from pydarknet.layers.pooling import MaxPool
-from pydarknet.network import Network, Wiring
-from pydarknet.runtime import backend, chain, cpu, onednn
-from pydarknet.runtime.cuda import Replay
-from pydarknet.runtime.folded import EachThenJoin, InFloat32, PortableConv, fold
-from pydarknet.runtime.int8 import Int8Conv
+from pydarknet.model.layers.convolution import Convolutional
+from pydarknet.model.layers.pooling import MaxPool
+from pydarknet.model.weights import Weights
+from pydarknet.network import ModuleGraph, Network
+from pydarknet.runtime import devices
+from pydarknet.runtime.cpu import chain, onednn
+from pydarknet.runtime.cpu import modules as cpu
+from pydarknet.runtime.cpu.int8 import Int8Conv
+from pydarknet.runtime.cpu.selection import AlgorithmSelector, is_small
+from pydarknet.runtime.cuda.graphs import Replay
+from pydarknet.runtime.portable import EachThenJoin, InFloat32, PortableConv, fold
 from pydarknet.runtime.rewrite import count_readers, rewire
-from pydarknet.runtime.tuning import Chooser, is_small
-from pydarknet.weights import Model
 
 log = logging.getLogger(__name__)
 
@@ -33,33 +35,33 @@ class Engine:
 
     def __init__(
         self,
-        model: Model,
-        device: backend.Device = None,
+        model: Weights,
+        device: devices.Device = None,
         precision: str = "fp32",
         *,
         compile: bool = False,
         brief: bool = False,
         results: Sequence[int] | None = None,
     ) -> None:
-        self.graph, self.device = model.graph, backend.choose_device(device)
-        self.precision, self.dtype = precision, backend.float_type(precision, self.device)
+        self.graph, self.device = model.graph, devices.choose_device(device)
+        self.precision, self.dtype = precision, devices.float_type(precision, self.device)
         if precision == "int8" and not model.ranges:
             raise DarknetError(
                 "int8 needs a calibration source of typical images, or a .pt converted with one."
             )
         self.kernels, self._chooser = None, None
         if self.device.type == "cpu":
-            backend.keep_freed_memory()
+            devices.keep_freed_memory()
             if precision != "fp32":
                 self._warn_if_small()
             if compile or precision == "int8" or not brief:
                 self.kernels = cpu.load_kernels(required=precision == "int8")
             if onednn.available():
                 ranges = model.ranges if precision == "int8" else {}
-                self._chooser = Chooser(self.graph, self.kernels, ranges, measure=compile)
+                self._chooser = AlgorithmSelector(self.graph, self.kernels, ranges, measure=compile)
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             self.wiring = self._rewrite(model, results or self.graph.results)
-        backend.return_freed_memory()
+        devices.return_freed_memory()
         self._run: Callable[[Tensor], list[Tensor]] = self.wiring
         if compile and not self._chooser:
             self._run = torch.compile(self.wiring, dynamic=False)
@@ -82,7 +84,7 @@ class Engine:
         if sum(x.flops() for x in convolutions if is_small(x)) > self.graph.flops / 2:
             log.warning(f"This network's layers are too small for {self.precision} to beat fp32.")
 
-    def _rewrite(self, model: Model, wanted: Sequence[int]) -> Wiring:
+    def _rewrite(self, model: Weights, wanted: Sequence[int]) -> ModuleGraph:
         blocks: list[Any] = list(Network(model).eval().blocks)
         model.tensors = {}
         sources, results = rewire(self.graph, wanted)
@@ -100,7 +102,7 @@ class Engine:
             if is_byte_reader and readers[inputs[0]] == len(sources[inputs[0]]) == 1:
                 block.adopt_activation(blocks[inputs[0]])
         chain.link(blocks, sources, results)
-        return Wiring(blocks, sources, results).to(self.device)
+        return ModuleGraph(blocks, sources, results).to(self.device)
 
     def _replace(self, block: Any, dtype: torch.dtype) -> nn.Module:
         layer = block.layer

@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from pydarknet.graph import Graph
-from pydarknet.layers import Layer
-from pydarknet.layers.convolution import Convolutional
-from pydarknet.layers.dropout import Dropout, Empty
-from pydarknet.layers.joins import Route, Shortcut
-from pydarknet.layers.pooling import MaxPool
+from pydarknet.model.graph import Graph
+from pydarknet.model.layers import Layer
+from pydarknet.model.layers.convolution import Convolutional
+from pydarknet.model.layers.dropout import Dropout, Empty
+from pydarknet.model.layers.joins import Route, Shortcut
+from pydarknet.model.layers.pooling import MaxPool
 
 
 def rewire(graph: Graph, results: Sequence[int]) -> tuple[list[list[int]], list[int]]:

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from pydarknet import files
 from pydarknet.errors import DarknetError
-from pydarknet.graph import Graph
-from pydarknet.weights import Model, WeightsFile, is_pt, read_pt
+from pydarknet.model.graph import Graph
+from pydarknet.model.weights import Weights, WeightsFile, is_pt, read_pt
+from pydarknet.util import files
 
 log = logging.getLogger(__name__)
 _HEADER = "# As trained by pydarknet, with the run's options applied.\n"
@@ -76,7 +76,7 @@ class Backup:
         return bool(re.fullmatch(re.escape(self.name) + ending, path.name))
 
 
-def full_state(checkpoint: Path) -> Model | None:
+def full_state(checkpoint: Path) -> Weights | None:
     """The .pt that belongs to a checkpoint, with the optimiser and the rest, if there is one."""
     if is_pt(checkpoint):
         return read_pt(checkpoint)

@@ -10,7 +10,7 @@ import math
 import torch
 from torch import Tensor
 
-from pydarknet.boxes import area, hull, overlap, squared_length, to_corners
+from pydarknet.ops.boxes import area, hull, overlap, squared_length, to_corners
 
 
 def overlap_delta(kind: str, box: Tensor, truth: Tensor) -> Tensor:

@@ -6,14 +6,14 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from pydarknet.graph import Graph
-from pydarknet.layers import Layer
-from pydarknet.layers.convolution import Convolutional
-from pydarknet.layers.heads import Head
-from pydarknet.layers.joins import Join, Route, Sam, Shortcut
-from pydarknet.layers.pooling import MaxPool
+from pydarknet.model.graph import Graph
+from pydarknet.model.layers import Layer
+from pydarknet.model.layers.convolution import Convolutional
+from pydarknet.model.layers.heads import Head
+from pydarknet.model.layers.joins import Join, Route, Sam, Shortcut
+from pydarknet.model.layers.pooling import MaxPool
+from pydarknet.model.weights import Weights
 from pydarknet.network import Network
-from pydarknet.weights import Model
 
 log = logging.getLogger(__name__)
 Tensors = dict[str, np.ndarray]
@@ -21,15 +21,15 @@ _OPEN_GATE = 5.0
 """The logit of a new gate: open to 99.3%, yet still able to learn."""
 
 
-def carry_over(source: Model | None, graph: Graph, names: Sequence[str]) -> Model:
+def carry_over(source: Weights | None, graph: Graph, names: Sequence[str]) -> Weights:
     """Starting values for `graph`: the source's where it has a counterpart, else new ones."""
-    tensors = Network(Model(graph)).model().tensors
+    tensors = Network(Weights(graph)).weights().tensors
     predictors = {head.index - 1: head for head in graph.heads}
     for index, head in predictors.items():
         _set_priors(tensors, index, head)
     if source is None:
         log.info("No weights were given, so every layer starts at random.")
-        return Model(graph, tensors, list(names))
+        return Weights(graph, tensors, list(names))
 
     pairs, carried = counterparts(source.graph, graph), set()
     for index in sorted(index for index in pairs if pairs[index] < source.layers_held):
@@ -49,7 +49,7 @@ def carry_over(source: Model | None, graph: Graph, names: Sequence[str]) -> Mode
     new = [layer for layer in graph.layers if layer.stored() and layer.index not in carried]
     _start_as_identity(tensors, graph, {layer.index for layer in new} - set(pairs))
     _report(source, graph, names, len(carried), new)
-    return Model(graph, tensors, list(names))
+    return Weights(graph, tensors, list(names))
 
 
 def counterparts(source: Graph, target: Graph) -> dict[int, int]:
@@ -104,7 +104,9 @@ def _set_priors(tensors: Tensors, index: int, head: Head) -> None:
         tensors[f"{index}.conv.weight"] *= 0.1
 
 
-def _matching_rows(source: Model, index: int, head: Head, names: Sequence[str]) -> list[int | None]:
+def _matching_rows(
+    source: Weights, index: int, head: Head, names: Sequence[str]
+) -> list[int | None]:
     """For each filter of a head's convolution, the source's filter with the same meaning."""
     theirs = source.graph.layers[min(index + 1, len(source.graph.layers) - 1)]
     if not isinstance(theirs, Head) or (theirs.kind, theirs.logistic) != (head.kind, head.logistic):
@@ -118,7 +120,7 @@ def _matching_rows(source: Model, index: int, head: Head, names: Sequence[str]) 
     return [f if f is None else slot * theirs.fields + f for slot in slots for f in fields]
 
 
-def _classes(source: Model, names: Sequence[str]) -> list[int | None]:
+def _classes(source: Weights, names: Sequence[str]) -> list[int | None]:
     """The source's class of each name. With as many classes, a renamed one keeps its place."""
     old, new = ([name.casefold() for name in each] for each in (source.names or (), names))
     numbers = {name: number for number, name in enumerate(old)}
@@ -180,7 +182,7 @@ def _ends_spp(layer: Layer, layers: Sequence[Layer]) -> bool:
 
 
 def _report(
-    source: Model, graph: Graph, names: Sequence[str], carried: int, new: Sequence[Layer]
+    source: Weights, graph: Graph, names: Sequence[str], carried: int, new: Sequence[Layer]
 ) -> None:
     share = 1 - sum(layer.parameters for layer in new) / graph.parameters
     fresh = f" New layers: {', '.join(str(layer.index) for layer in new)}." if new else ""

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pydarknet.layers.convolution import Convolutional
+from pydarknet.model.layers.convolution import Convolutional
 from pydarknet.network import Network
 
 

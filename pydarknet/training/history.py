@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pydarknet import files
+from pydarknet.util import files
 
 COLUMNS = ("iteration", "loss", "average_loss", "box", "objectness", "class", "rate", "map")
 
@@ -35,7 +35,7 @@ class History:
         files.write_text(path, "\n".join([",".join(COLUMNS), *lines, ""]))
 
     def write_chart(self, path: Path, title: str, length: int) -> None:
-        from pydarknet.charts import chart
+        from pydarknet.util.charts import chart
 
         table = np.array(self.rows)
         shown, measured = table[:: len(table) // 4000 + 1], table[~np.isnan(table[:, -1])]

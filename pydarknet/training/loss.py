@@ -11,13 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pydarknet.boxes import area, distance_penalty, hull, intersection, iou, sides, to_corners
 from pydarknet.errors import DarknetError
-from pydarknet.graph import Graph
-from pydarknet.heads import HeadDecoder
-from pydarknet.layers import Size
-from pydarknet.layers.heads import Yolo
+from pydarknet.model.graph import Graph
+from pydarknet.model.layers import Size
+from pydarknet.model.layers.heads import Yolo
 from pydarknet.network import Network
+from pydarknet.ops.boxes import area, distance_penalty, hull, intersection, iou, sides, to_corners
+from pydarknet.ops.decode import HeadDecoder
 from pydarknet.training.box_delta import overlap_delta
 
 _PAIRS = 1 << 22

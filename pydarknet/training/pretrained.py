@@ -3,23 +3,23 @@
 import logging
 from contextlib import suppress
 
-from pydarknet import files
-from pydarknet.editing import with_classes
 from pydarknet.errors import DarknetError
-from pydarknet.graph import Graph
-from pydarknet.loading import find_names, is_whole_model, load_graph, load_model, require_file
-from pydarknet.weights import Model, WeightsFile
+from pydarknet.model.editing import with_classes
+from pydarknet.model.graph import Graph
+from pydarknet.model.weights import Weights, WeightsFile
+from pydarknet.util import files
 from pydarknet.zoo.custom import base_of
+from pydarknet.zoo.loading import find_names, is_whole_model, load_graph, load_weights, require_file
 
 log = logging.getLogger(__name__)
 
 
 def read_pretrained(
     weights: files.PathLike, given: Graph, adapted: Graph, origin: files.PathLike | None
-) -> Model:
+) -> Weights:
     """`given` is the user's cfg, `adapted` has the data's classes, and `origin` is `--from`."""
     if is_whole_model(weights):
-        return load_model(weights, partial=True)
+        return load_weights(weights, partial=True)
     require_file(weights)
     file = WeightsFile(weights)
     if origin is None and (base := base_of(given.cfg)):
@@ -51,7 +51,7 @@ def _owner(file: WeightsFile, candidates: list[Graph]) -> Graph:
     return candidates[0]
 
 
-def _named(model: Model, weights: files.PathLike) -> Model:
+def _named(model: Weights, weights: files.PathLike) -> Weights:
     with suppress(DarknetError):  # Names beside the cfg may be the new data's.
         model.names = find_names(model.graph, model.graph.cfg.origin, weights)
     return model

@@ -8,11 +8,12 @@ from pathlib import Path
 import psutil
 import torch
 
-from pydarknet import editing, limits
 from pydarknet.errors import DarknetError
-from pydarknet.graph import Graph, format_size
-from pydarknet.layers import Size
+from pydarknet.model import editing
+from pydarknet.model.graph import Graph, format_size
+from pydarknet.model.layers import Size
 from pydarknet.training import schedule
+from pydarknet.util import limits
 
 log = logging.getLogger(__name__)
 _USUAL_BATCH, _USUAL_MINI_BATCH = 64, 4

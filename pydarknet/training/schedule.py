@@ -6,8 +6,8 @@ import math
 import numpy as np
 
 from pydarknet.errors import DarknetError
-from pydarknet.graph import Graph
-from pydarknet.layers import Net, Size
+from pydarknet.model.graph import Graph
+from pydarknet.model.layers import Net, Size
 
 
 def learning_rate(net: Net, n: int) -> float:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from pydarknet.editing import Anchors
+from pydarknet.model.editing import Anchors
 from pydarknet.zoo import blocks
 from pydarknet.zoo.writer import Map, Writer, section_text
 

@@ -7,8 +7,8 @@ import shlex
 from pathlib import Path
 from typing import NamedTuple
 
-from pydarknet import files
 from pydarknet.errors import DarknetError, suggest
+from pydarknet.util import files
 
 log = logging.getLogger(__name__)
 _V3 = "https://github.com/hank-ai/darknet/releases/download/v2.0"
@@ -107,7 +107,7 @@ def _fetch(url: str, path: Path, size: int) -> None:
     import http.client
     import urllib.request
 
-    from pydarknet import progress
+    from pydarknet.util import progress
 
     megabytes = size // _MEGABYTE + 1
     try:

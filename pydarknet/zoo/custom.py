@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from pydarknet import files
-from pydarknet.cfg import Cfg
-from pydarknet.editing import Anchors, deal_anchors
 from pydarknet.errors import DarknetError
-from pydarknet.graph import Graph, by_area
-from pydarknet.layers.heads import OVERLAPS, Head, Yolo
+from pydarknet.model.cfg import Cfg
+from pydarknet.model.editing import Anchors, deal_anchors
+from pydarknet.model.graph import Graph, by_area
+from pydarknet.model.layers.heads import OVERLAPS, Head, Yolo
+from pydarknet.util import files
 from pydarknet.zoo.builder import Builder, Design
 from pydarknet.zoo.stock import DESIGNS, STOCK
 

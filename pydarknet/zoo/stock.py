@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pydarknet.cfg import Cfg
+from pydarknet.model.cfg import Cfg
 from pydarknet.zoo.builder import Builder, Design, ElanBuilder
 
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from pydarknet.cfg import format_value
+from pydarknet.model.cfg import format_value
 
 
 class Map(NamedTuple):

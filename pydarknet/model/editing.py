@@ -1,0 +1,89 @@
+"""Changes to a cfg that touch several keys at once. Each rewrites only the lines concerned."""
+
+import itertools
+from collections.abc import Sequence
+
+from pydarknet.errors import DarknetError
+from pydarknet.model.cfg import Cfg
+from pydarknet.model.graph import Graph, by_area, finest_first
+from pydarknet.model.layers.heads import Head, MaskedHead
+
+Anchors = Sequence[tuple[float, float]]
+Changes = dict[int, dict[str, object]]
+
+
+def _heads(graph: Graph) -> list[Head]:
+    if not graph.heads:
+        raise DarknetError(f"{graph.cfg.origin} has no detection head to change.")
+    return graph.heads
+
+
+def with_classes(graph: Graph, classes: int) -> Cfg:
+    changes: Changes = {}
+    for head in _heads(graph):
+        changes[head.index] = {"classes": classes}
+        if isinstance(head, MaskedHead) and head.counters_per_class and classes != head.classes:
+            changes[head.index]["counters_per_class"] = [1] * classes
+        fields = head.fields - head.classes + classes
+        changes[graph.head_convolution(head).index] = {"filters": len(head.slots) * fields}
+    return graph.cfg.edited(changes)
+
+
+def deal_anchors(total: int, heads: int, counts: Sequence[int] | None = None) -> list[list[int]]:
+    """Masks for the heads, finest first. Unless told, coarse heads get the anchors left over."""
+    counts = counts or [(total + head) // heads for head in range(heads)]
+    if len(counts) != heads or sum(counts) != total or min(counts) < 1:
+        raise DarknetError(
+            f"Cannot give {total} anchors to {heads} heads as {','.join(map(str, counts))}: "
+            "each head needs at least one, and the counts must add up."
+        )
+    numbers = iter(range(total))
+    return [list(itertools.islice(numbers, count)) for count in counts]
+
+
+def with_anchors(graph: Graph, anchors: Anchors, counts: Sequence[int] | None = None) -> Cfg:
+    """Set anchors, given in network pixels, with the masks and filters that they need."""
+    heads, current = finest_first(_heads(graph)), graph.anchors_per_head
+    counts = counts or (current if sum(current) == len(anchors) else None)
+    anchors = by_area(anchors)
+    changes: Changes = {}
+    for head, mask in zip(heads, deal_anchors(len(anchors), len(heads), counts), strict=True):
+        if isinstance(head, MaskedHead):
+            changes[head.index] = {"mask": mask, "anchors": anchors, "num": len(anchors)}
+        else:
+            across, down = graph.anchor_scale(head)
+            cells = [
+                (round(anchors[i][0] / across, 4), round(anchors[i][1] / down, 4)) for i in mask
+            ]
+            changes[head.index] = {"anchors": cells, "num": len(mask)}
+        changes[graph.head_convolution(head).index] = {"filters": len(mask) * head.fields}
+    return graph.cfg.edited(changes)
+
+
+def with_advised_length(graph: Graph) -> Cfg:
+    """Darknet's advice: 2,000 iterations a class, at least 6,000, with steps at 80% and 90%."""
+    length = max(6000, 2000 * graph.classes)
+    if graph.net.policy != "steps":
+        return with_length(graph, length)
+    steps = [length * 8 // 10, length * 9 // 10]
+    return graph.cfg.edited({-1: {"max_batches": length, "steps": steps, "scales": ".1,.1"}})
+
+
+def with_length(graph: Graph, iterations: int) -> Cfg:
+    """Stretch or squeeze the whole schedule to a number of iterations."""
+    net = graph.net
+    ratio = iterations / (net.max_batches or iterations)
+    # A burn-in squeezed in proportion can vanish, and the run then diverges.
+    changes: dict[str, object] = {"max_batches": iterations}
+    changes["burn_in"] = min(net.burn_in, iterations // 4)
+    if net.steps:
+        changes["steps"] = [round(step * ratio) for step in net.steps]
+    if net.policy in ("step", "sigmoid"):
+        changes["step"] = max(round(net.step * ratio), 1)
+    if net.policy in ("exp", "sigmoid"):
+        changes["gamma"] = (
+            abs(net.gamma) ** (1 / ratio) if net.policy == "exp" else net.gamma / ratio
+        )
+    if net.sgdr_cycle:
+        changes["sgdr_cycle"] = max(round(net.sgdr_cycle * ratio), 1)
+    return graph.cfg.edited({-1: changes})

@@ -1,0 +1,205 @@
+"""A cfg as checked layers with shapes. Nothing here allocates a tensor."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+
+from pydarknet.errors import DarknetError, suggest
+from pydarknet.model.cfg import Cfg, Section
+from pydarknet.model.layers import SECTIONS, UNSUPPORTED, Layer, Net, Shape, Size, SizeError, Stored
+from pydarknet.model.layers.classification import Cost
+from pydarknet.model.layers.convolution import Convolutional
+from pydarknet.model.layers.heads import Head
+from pydarknet.util import limits
+
+SizeLike = Size | int | str
+
+
+class Graph:
+    def __init__(self, cfg: Cfg) -> None:
+        self.cfg = cfg
+        self.net = Net(cfg.sections[0])
+        kinds = [_definition(section) for section in cfg.sections[1:]]
+        self.image = Shape(self.net.channels, self.net.height, self.net.width)
+        if not all(self.image):
+            raise self.net.error("[net] needs width, height and channels.")
+        if all(kind is Cost for kind in kinds):
+            raise self.net.error("there are no layers after [net].")
+        try:
+            self.layers = self._place(kinds, self.size)
+        except SizeError as error:
+            raise DarknetError(f"{error}{self._size_advice(kinds)}") from None
+        self.heads = [layer for layer in self.layers if isinstance(layer, Head)]
+        for head in self.heads:
+            self._check_head(head)
+        if self.heads:
+            limits.enforce(cfg.origin, self.classes, limits.CLASSES, "classes")
+        limits.enforce(cfg.origin, self.parameters, limits.PARAMETERS, "parameters")
+        unit = f"bytes of activations at {format_size(self.size)}"
+        limits.enforce(cfg.origin, self.activation_bytes, limits.ACTIVATION_BYTES, unit)
+
+    @property
+    def size(self) -> Size:
+        return self.image.width, self.image.height
+
+    @property
+    def results(self) -> list[int]:
+        """The layers that enter the heads or, without heads, the last one that is not a cost."""
+        last = max(layer.index for layer in self.layers if not isinstance(layer, Cost))
+        return [head.index - 1 for head in self.heads] or [last]
+
+    @property
+    def classes(self) -> int:
+        return self.heads[-1].classes if self.heads else self.layers[self.results[0]].shape.volume
+
+    @property
+    def parameters(self) -> int:
+        return sum(layer.parameters for layer in self.layers)
+
+    @property
+    def activation_bytes(self) -> int:
+        """The input and every layer's output together, for one image in float32."""
+        return 4 * (self.image.volume + sum(layer.shape.volume for layer in self.layers))
+
+    @property
+    def flops(self) -> int:
+        return sum(layer.flops() for layer in self.layers)
+
+    @property
+    def needs_pydarknet(self) -> bool:
+        """Whether it has sections or keys that C Darknet lacks."""
+        return any(layer.needs_pydarknet() for layer in self.layers)
+
+    def stored(self, layers: int | None = None) -> dict[str, Stored]:
+        """The tensors of the first `layers` layers in file order, keyed as `12.conv.weight`."""
+        chosen = self.layers[:layers]
+        return {f"{layer.index}.{s.name}": s for layer in chosen for s in layer.stored()}
+
+    def warnings(self, training: bool = False) -> list[str]:
+        """What was ignored in the cfg. The training recipe is only examined for training."""
+        found = []
+        for settings in [self.net, *self.layers]:
+            section = settings.section
+            found += settings.warnings
+            found += [
+                f"{section.origin}:{line}: {key} is repeated; the first value is used."
+                for key, _, _, line in section.repeats
+                if training or settings is not self.net or key in (*Shape._fields, "letter_box")
+            ]
+            found += [
+                f"{section.where(key)}: training ignores {key}, which pydarknet lacks."
+                for key in sorted(settings.untrained)
+                if training and settings.is_set(key)
+            ]
+        return found
+
+    def resized(self, size: SizeLike | None) -> Graph:
+        """The same network for another input size."""
+        width, height = self.size if size is None else parse_size(size)
+        if (width, height) == self.size:
+            return self
+        graph = Graph(self.cfg.edited({-1: {"width": width, "height": height}}))
+        if graph.stored() != self.stored():
+            raise DarknetError(
+                f"{self.cfg.origin} has a connected layer that needs {format_size(self.size)}."
+            )
+        return graph
+
+    def head_convolution(self, head: Head) -> Convolutional:
+        """The convolution whose filters are a head's fields."""
+        layer = self.layers[head.index - 1]
+        if not isinstance(layer, Convolutional) or head.index == 0:
+            raise head.error(f"[{head.kind}] must follow a convolution for its size to change.")
+        return layer
+
+    def anchor_scale(self, head: Head) -> tuple[float, float]:
+        """Network pixels per unit of a head's anchors, across and down."""
+        across, down = head.anchor_units((head.shape.width, head.shape.height), self.size)
+        return self.image.width / across, self.image.height / down
+
+    @property
+    def anchors(self) -> list[tuple[float, float]]:
+        """The distinct anchors that the heads predict for, in network pixels."""
+        found = []
+        for head in self.heads:
+            across, down = self.anchor_scale(head)
+            found += [
+                (w * across, h * down) for w, h in map(head.all_anchors.__getitem__, head.slots)
+            ]
+        return by_area(set(found))
+
+    @property
+    def anchors_per_head(self) -> list[int]:
+        """Finest head first."""
+        return [len(head.slots) for head in finest_first(self.heads)]
+
+    def _place(self, kinds: list[type[Layer]], size: Size) -> list[Layer]:
+        layers: list[Layer] = []
+        for kind, section in zip(kinds, self.cfg.sections[1:], strict=True):
+            layers.append(kind(section, layers, Shape(self.image.channels, size[1], size[0])))
+        return layers
+
+    def _size_advice(self, kinds: list[type[Layer]]) -> str:
+        for step in (32, 64, 128):
+            below = tuple(max(side // step, 1) * step for side in self.size)
+            above = tuple(-(-side // step) * step for side in self.size)
+            sizes = [(width, height) for width, height in dict.fromkeys([below, above])]
+            with suppress(DarknetError):
+                for size in sizes:
+                    self._place(kinds, size)
+                return (
+                    f" The strides cannot take {format_size(self.size)}; the nearest sizes that "
+                    f"work are {' and '.join(map(format_size, sizes))}."
+                )
+        return ""
+
+    def _check_head(self, head: Head) -> None:
+        wanted = len(head.slots) * head.fields
+        if head.shape.channels != wanted:
+            raise self.layers[max(head.index - 1, 0)].error(
+                f"the [{head.kind}] on line {head.section.line} needs filters={wanted}, which is "
+                f"{len(head.slots)} anchors x ({head.classes} classes + {head.box_fields + 1}), "
+                f"but gets {head.shape.channels}.",
+                "filters",
+            )
+        if head.classes != self.classes:
+            message = f"classes={head.classes}, but the last head has {self.classes}."
+            raise head.error(message, "classes")
+
+
+def _definition(section: Section) -> type[Layer]:
+    if section.name in SECTIONS:
+        return SECTIONS[section.name]
+    if section.name in UNSUPPORTED:
+        problem = f"[{section.name}]: {UNSUPPORTED[section.name]} are not supported."
+    else:
+        problem = f"unknown section [{section.name[:40]}].{suggest(section.name, SECTIONS)}"
+    raise DarknetError(f"{section.where()}: {problem}")
+
+
+def parse_size(size: SizeLike) -> Size:
+    """Width and height from `416`, `"640x384"` or `(640, 384)`."""
+    with suppress(TypeError, ValueError):
+        if isinstance(size, str):
+            sides = [int(side) for side in re.split("[xX×,]", size)]
+        else:
+            listed = size if isinstance(size, tuple | list) else [size]
+            sides = [operator.index(side) for side in listed]
+        if len(sides) in (1, 2) and min(sides) > 0:
+            return sides[0], sides[-1]
+    raise DarknetError(f"A size is one positive number, or WIDTHxHEIGHT, not {size!r}.")
+
+
+def format_size(size: Size) -> str:
+    return f"{size[0]}x{size[1]}"
+
+
+def finest_first(heads: Iterable[Head]) -> list[Head]:
+    return sorted(heads, key=lambda head: -head.shape.width)
+
+
+def by_area(anchors: Iterable[tuple[float, float]]) -> list[tuple[float, float]]:
+    return sorted(anchors, key=lambda anchor: anchor[0] * anchor[1])

@@ -1,0 +1,158 @@
+"""Typed keys: how a section's text becomes numbers, flags, words and lists."""
+
+import math
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+from pydarknet.errors import DarknetError, suggest
+from pydarknet.model.cfg import Entry, Section
+
+T = TypeVar("T")
+Default = TypeVar("Default")
+NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+_INTEGER = re.compile(r"([+-]?\d{1,18})(\.0*)?", re.ASCII)
+
+
+@dataclass
+class Key(Generic[T]):
+    """A class attribute that reads as the cfg's value, or as Darknet's default."""
+
+    default: T
+    read: Callable[[Entry], T]
+
+    def __get__(self, instance: object, owner: type) -> T:
+        return self.default
+
+
+def _integer(text: str, least: float) -> int:
+    # Darknet would read 1e3 as 1 and 2.5 as 2, which nobody means.
+    if not (match := _INTEGER.fullmatch(text)):
+        raise ValueError("expected a whole number.")
+    return int(_within(int(match[1]), least, math.inf))
+
+
+def _number(text: str, least: float, most: float) -> float:
+    if not NUMBER.fullmatch(text) or abs(float(text)) > 3e38:
+        raise ValueError("expected a number, with a point for decimals.")
+    return _within(float(text), least, most)
+
+
+def _within(value: float, least: float, most: float) -> float:
+    if value < least:
+        raise ValueError(f"must be at least {least:g}.")
+    if value > most:
+        raise ValueError(f"must be at most {most:g}.")
+    return value
+
+
+def integer(default: Default, least: float = 0) -> Key[int | Default]:
+    return Key(default, lambda entry: _integer(entry.value, least))
+
+
+def number(default: Default, least: float = 0, most: float = math.inf) -> Key[float | Default]:
+    return Key(default, lambda entry: _number(entry.value, least, most))
+
+
+def flag(default: bool = False) -> Key[bool]:
+    return Key(default, lambda entry: _integer(entry.value, -math.inf) != 0)
+
+
+def numbers(least: float = 0) -> Key[tuple[float, ...]]:
+    return Key((), lambda entry: tuple(_number(item, least, math.inf) for item in _items(entry)))
+
+
+def integers() -> Key[tuple[int, ...]]:
+    return Key((), lambda entry: tuple(_integer(item, 0) for item in _items(entry)))
+
+
+def _items(entry: Entry) -> list[str]:
+    return entry.value.removesuffix(",").split(",")
+
+
+def references() -> Key[tuple[int, ...]]:
+    """Layer numbers, relative when negative."""
+
+    def read(entry: Entry) -> tuple[int, ...]:
+        if entry.value.endswith(",") or "," in entry.comment:
+            raise ValueError("ambiguous: Darknet reads one more layer for each extra comma here.")
+        return tuple(_integer(item, -math.inf) for item in entry.value.split(","))
+
+    return Key((), read)
+
+
+def word(default: str, choices: Collection[str]) -> Key[str]:
+    def read(entry: Entry) -> str:
+        if entry.value not in choices:
+            hint = suggest(entry.value, choices) or f" Choose from {', '.join(choices)}."
+            raise ValueError(f"unknown {entry.key}.{hint}")
+        if entry.comment:
+            fallback = "relu" if entry.key == "activation" else "a fallback"
+            raise ValueError(
+                f"ambiguous: with a comment on this line AlexeyAB's Darknet uses {fallback}, so "
+                "the weights may have been trained either way. Write the value that was used, "
+                "and move the comment to its own line."
+            )
+        return entry.value
+
+    return Key(default, read)
+
+
+class Settings:
+    """A section whose keys are declared as class attributes."""
+
+    ignored: ClassVar[frozenset[str]] = frozenset()
+    """Keys that change no result."""
+    untrained: ClassVar[frozenset[str]] = frozenset()
+    """Keys for training features that pydarknet lacks. Training warns when one is set."""
+    refused: ClassVar[dict[str, str]] = {}
+    """Keys that stop loading unless they are 0, each with the feature that it stands for."""
+
+    def __init__(self, section: Section) -> None:
+        self.section = section
+        self.warnings: list[str] = []
+        keys = self.declared()
+        for name, entry in section.entries.items():
+            if not entry.value:
+                self.warn(name, f"{name} has no value, and is ignored.")
+            elif name in keys:
+                try:
+                    setattr(self, "from_" if name == "from" else name, keys[name].read(entry))
+                except ValueError as error:
+                    raise self.error(f"{name}={entry.value[:60]}: {error}", name) from None
+            elif name in self.refused:
+                if self.is_set(name):
+                    raise self.error(f"{name}: {self.refused[name]} are not supported.", name)
+            elif name not in self.ignored | self.untrained:
+                self._unread(name, [*keys, *self.refused])
+
+    @classmethod
+    def declared(cls) -> dict[str, Key[Any]]:
+        """The supported keys, by their names in a cfg."""
+        attributes = (item for base in reversed(cls.__mro__) for item in vars(base).items())
+        return {name.rstrip("_"): key for name, key in attributes if isinstance(key, Key)}
+
+    def is_set(self, name: str) -> bool:
+        return name in self.section.entries and bool(self.section.entries[name].value.strip("0."))
+
+    def _unread(self, name: str, known: list[str]) -> None:
+        for key in known:
+            if key.lower() == name.lower():
+                raise self.error(
+                    f"{name} is ambiguous: AlexeyAB's Darknet ignores it, as keys are "
+                    "case-sensitive, so the weights may have been trained either way. "
+                    f"Write {key}, or remove the line.",
+                    name,
+                )
+        self.warn(name, f"nothing reads {name} in [{self.section.name}].{suggest(name, known)}")
+
+    def warn(self, key: str, message: str) -> None:
+        self.warnings.append(f"{self.section.where(key)}: {message}")
+
+    def error(self, message: str, key: str = "") -> DarknetError:
+        return DarknetError(f"{self.section.where(key)}: {message}")
+
+
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())

@@ -1,0 +1,155 @@
+"""What every section type defines: keys, output shape, stored tensors and computation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from pydarknet.errors import DarknetError
+from pydarknet.model import keys
+from pydarknet.model.cfg import Section
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Size = tuple[int, int]
+"""Width and height."""
+
+SECTIONS: dict[str, type[Layer]] = {}
+UNSUPPORTED = {
+    name: feature
+    for feature, names in {
+        "recurrent networks": "rnn gru lstm crnn conv_lstm history",
+        "YOLOv1 models": "detection local",
+        "contrastive tracking models": "contrastive",
+        "implicit (YOLOR) layers": "implicit",
+        "crop and local response layers": "crop lrn normalization",
+    }.items()
+    for name in names.split()
+}
+
+
+class SizeError(DarknetError):
+    """Maps that do not fit together, which another input size might mend."""
+
+
+class Shape(NamedTuple):
+    channels: int
+    height: int
+    width: int
+
+    @property
+    def volume(self) -> int:
+        return math.prod(self)
+
+    def __str__(self) -> str:
+        return f"{self.width}x{self.height}x{self.channels}"
+
+
+class Stored(NamedTuple):
+    """One array of a .weights file, named by its place in the layer's module."""
+
+    name: str
+    shape: tuple[int, ...]
+    fill: float | None = None
+    """The starting value. None marks a kernel, which starts as noise and is decayed."""
+    flipped: bool = False
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return math.prod(self.shape)
+
+
+class Layer(keys.Settings):
+    """A section in its place in a network, with the shapes that enter and leave it."""
+
+    kind: ClassVar[str]
+    native: ClassVar[bool] = True
+    """Whether C Darknet has this section."""
+    is_map: ClassVar[bool] = True
+    """Whether the output is an NCHW map, which other layers can read."""
+    untrained = keys.names("clip")
+    refused: ClassVar[dict[str, str]] = dict.fromkeys(
+        ["dontload", "dontloadscales"], "layers that skip their weights"
+    )
+
+    learning_rate = keys.number(1.0)
+    stopbackward = keys.integer(0)
+    onlyforward = keys.flag()
+    train_only_bn = keys.flag()
+    dont_update = keys.integer(0)
+    burnin_update = keys.integer(0)
+
+    def __init_subclass__(cls, names: str = "") -> None:
+        if names:
+            cls.kind = names.split()[0]
+            SECTIONS.update(dict.fromkeys(names.split(), cls))
+
+    def __init__(self, section: Section, earlier: Sequence[Layer], image: Shape) -> None:
+        super().__init__(section)
+        self.index = len(earlier)
+        self.sources = self.connect()
+        self.inputs = [earlier[source].shape if source >= 0 else image for source in self.sources]
+        if self.is_map and not all(earlier[i].is_map for i in self.sources if i >= 0):
+            raise self.error(f"[{self.kind}] reads a layer whose output is not a map.")
+        self.owner = self.find_owner(earlier)
+        self.shape: Shape = self.output_shape(*self.inputs)
+        if min(self.shape) < 1:
+            raise self.misfit(f"[{self.kind}] leaves nothing of its {self.inputs[0]} input.")
+
+    def connect(self) -> tuple[int, ...]:
+        """The layers that this one reads. -1 is the image."""
+        return (self.index - 1,)
+
+    def find_owner(self, earlier: Sequence[Layer]) -> int | None:
+        """The layer whose tensors this one uses in place of its own."""
+        return None
+
+    def output_shape(self, source: Shape, /) -> Shape:
+        return source
+
+    def stored(self) -> list[Stored]:
+        """This layer's tensors, in the order of a .weights file."""
+        return []
+
+    @property
+    def parameters(self) -> int:
+        return sum(stored.count for stored in self.stored())
+
+    def parts(self) -> dict[str, Any]:
+        """The submodules and parameters that hold the stored tensors."""
+        return {}
+
+    def forward(self, block: Any, x: Tensor, /) -> Tensor:
+        """The layer's output. `block` is its module, which has `parts` as attributes."""
+        return x
+
+    def flops(self) -> int:
+        """Arithmetic per image, as Darknet counts it."""
+        return 0
+
+    def describe(self) -> str:
+        """The settings worth a place in a layer table."""
+        return ""
+
+    def needs_pydarknet(self) -> bool:
+        return not self.native
+
+    def resolve(self, key: str, references: Sequence[int], most: float = math.inf) -> list[int]:
+        """The layer numbers that a key refers to."""
+        if not 0 < len(references) <= most:
+            wanted = "one layer" if most == 1 else "one or more layers"
+            raise self.error(f"[{self.kind}] needs {key}= with {wanted}.", key)
+        layers = [self.index + number if number < 0 else number for number in references]
+        for number, layer in zip(references, layers, strict=True):
+            if not 0 <= layer < self.index:
+                raise self.error(
+                    f"{key}={number} is out of range: layer {self.index} can read only the "
+                    f"{self.index} layers before it.",
+                    key,
+                )
+        return layers
+
+    def misfit(self, message: str, key: str = "") -> SizeError:
+        return SizeError(f"{self.section.where(key)}: {message}")

@@ -1,0 +1,65 @@
+"""The layers that end a classifier."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydarknet.model import keys
+from pydarknet.model.layers.activations import ACTIVATIONS
+from pydarknet.model.layers.base import Layer, Shape, Stored
+from pydarknet.model.layers.convolution import batch_norm, norm_tensors
+from pydarknet.model.layers.deferred import nn
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Connected(Layer, names="connected conn"):
+    output = keys.integer(1, least=1)
+    activation = keys.word("logistic", ACTIVATIONS)
+    batch_normalize = keys.flag()
+
+    def output_shape(self, source: Shape) -> Shape:
+        return Shape(self.output, 1, 1)
+
+    def stored(self) -> list[Stored]:
+        kernel = Stored("linear.weight", (self.output, self.inputs[0].volume))
+        if not self.batch_normalize:
+            return [Stored("linear.bias", (self.output,), 0), kernel]
+        bias, *statistics = norm_tensors(self.output)
+        return [bias, kernel, *statistics]
+
+    def parts(self) -> dict[str, Any]:
+        normalized = self.batch_normalize
+        linear = nn.Linear(self.inputs[0].volume, self.output, not normalized, device="meta")
+        return {"linear": linear, "norm": batch_norm(self.output) if normalized else nn.Identity()}
+
+    def forward(self, block: Any, x: Tensor) -> Tensor:
+        return ACTIVATIONS[self.activation](block.norm(block.linear(x.flatten(1))[..., None, None]))
+
+    def describe(self) -> str:
+        return self.activation
+
+
+class Softmax(Layer, names="softmax soft"):
+    ignored = keys.names("noloss spatial")
+    refused: ClassVar[dict[str, str]] = {**Layer.refused, "tree": "YOLO9000's class trees"}
+
+    is_map = False
+
+    groups = keys.integer(1, least=1)
+    temperature = keys.number(1.0, least=1e-6)
+
+    def output_shape(self, source: Shape) -> Shape:
+        if source.volume % self.groups:
+            raise self.error(f"groups must divide the {source.volume} inputs.", "groups")
+        return Shape(source.volume, 1, 1)
+
+    def forward(self, block: Any, x: Tensor) -> Tensor:
+        logits = x.reshape(x.shape[0], self.groups, -1) / self.temperature
+        return logits.softmax(-1).flatten(1)
+
+
+class Cost(Layer, names="cost"):
+    ignored = keys.names("type scale ratio")
+    is_map = False

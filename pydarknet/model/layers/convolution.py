@@ -1,0 +1,183 @@
+"""Convolution, and the normalisation and activation that can also stand alone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydarknet.model import keys
+from pydarknet.model.layers.activations import ACTIVATIONS
+from pydarknet.model.layers.base import Layer, Shape, Stored
+from pydarknet.model.layers.deferred import F, nn, torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def batch_norm(channels: int) -> nn.BatchNorm2d:
+    return nn.BatchNorm2d(channels, eps=1e-5, momentum=0.01)
+
+
+def norm_tensors(channels: int) -> list[Stored]:
+    fills = {"bias": 0, "weight": 1, "running_mean": 0, "running_var": 1}
+    return [Stored(f"norm.{name}", (channels,), fill) for name, fill in fills.items()]
+
+
+class Sliding(Layer):
+    """A window that slides over the map. With `antialiasing`, a blur takes the stride instead."""
+
+    stride = keys.integer(1, least=1)
+    stride_x = keys.integer(0, least=1)
+    stride_y = keys.integer(0, least=1)
+    antialiasing = keys.integer(0)
+
+    @property
+    def strides(self) -> tuple[int, int]:
+        return self.stride_y or self.stride, self.stride_x or self.stride
+
+    @property
+    def window_strides(self) -> tuple[int, int]:
+        return (1, 1) if self.antialiasing else self.strides
+
+    def slide(self, source: Shape, channels: int, growth: int) -> Shape:
+        """The output's shape, where `growth` is the total padding less the window's size."""
+        growth -= self.antialiasing == 2
+        down, across = self.strides
+        height, width = (source.height + growth) // down, (source.width + growth) // across
+        return Shape(channels, height + 1, width + 1)
+
+    def blur(self, x: Tensor) -> Tensor:
+        if self.antialiasing not in (0, 2):  # Two 2x2 means in a row are the (1, 2, 1) kernel.
+            x = F.avg_pool2d(F.pad(x, (1, 1, 1, 1)), 2, 1)
+        return F.avg_pool2d(x, 2, self.strides) if self.antialiasing else x
+
+
+class Convolutional(Sliding, names="convolutional conv"):
+    ignored = keys.names("bin_output dot angle stream wait_stream")
+    untrained = Layer.untrained | keys.names("assisted_excitation grad_centr reverse")
+    refused: ClassVar[dict[str, str]] = {
+        **Layer.refused,
+        **dict.fromkeys(["xnor", "binary"], "XNOR and binary networks"),
+        **dict.fromkeys(["sway", "rotate", "stretch", "stretch_sway"], "deformed kernels"),
+        "coordconv": "coordinate channels",
+    }
+
+    filters = keys.integer(1, least=1)
+    size = keys.integer(1, least=1)
+    groups = keys.integer(1, least=1)
+    dilation = keys.integer(1, least=1)
+    pad = keys.flag()
+    padding = keys.integer(0)
+    activation = keys.word("logistic", ACTIVATIONS)
+    batch_normalize = keys.integer(0)
+    cbn = keys.flag()
+    share_index = keys.references()
+    flipped = keys.flag()
+
+    @property
+    def normalized(self) -> bool:
+        return bool(self.batch_normalize or self.cbn)
+
+    @property
+    def margin(self) -> int:
+        return self.size // 2 if self.pad else self.padding
+
+    @property
+    def spread(self) -> int:
+        return self.dilation if self.size > 1 else 1
+
+    @property
+    def kernel_shape(self) -> tuple[int, ...]:
+        return self.filters, self.inputs[0].channels // self.groups, self.size, self.size
+
+    def find_owner(self, earlier: Sequence[Layer]) -> int | None:
+        if not self.share_index:
+            return None
+        other = earlier[self.resolve("share_index", self.share_index, most=1)[0]]
+        same = isinstance(other, Convolutional) and other.kernel_shape == self.kernel_shape
+        if not same or getattr(other, "normalized", None) != self.normalized:
+            message = f"layer {other.index} is not a convolution of this shape to share with."
+            raise self.error(message, "share_index")
+        return other.index if other.owner is None else other.owner
+
+    def output_shape(self, source: Shape) -> Shape:
+        if source.channels % self.groups or self.filters % self.groups:
+            raise self.error(
+                f"groups={self.groups} must divide both the {source.channels} input channels "
+                f"and the {self.filters} filters.",
+                "groups",
+            )
+        if self.spread > 1 and 2 * self.margin != self.size - 1:
+            raise self.error("dilation needs an odd size and pad=1.", "dilation")
+        if self.margin * self.spread > 1 << 16:
+            raise self.error("the padding is larger than any map.", "padding")
+        return self.slide(source, self.filters, 2 * self.margin - self.size)
+
+    def stored(self) -> list[Stored]:
+        if self.owner is not None:
+            return []
+        kernel = Stored("conv.weight", self.kernel_shape, flipped=self.flipped)
+        if self.normalized:
+            return [*norm_tensors(self.filters), kernel]
+        return [Stored("conv.bias", (self.filters,), 0), kernel]
+
+    def parts(self) -> dict[str, Any]:
+        conv = nn.Conv2d(
+            self.inputs[0].channels,
+            self.filters,
+            self.size,
+            self.window_strides,
+            padding=self.margin * self.spread,
+            dilation=self.spread,
+            groups=self.groups,
+            bias=not self.normalized,
+            device="meta",
+        )
+        return {"conv": conv, "norm": batch_norm(self.filters) if self.normalized else None}
+
+    def forward(self, block: Any, x: Tensor) -> Tensor:
+        x = self._convolve(block.conv, x)
+        if self.normalized:
+            x = block.norm(x)
+        return self.blur(ACTIVATIONS[self.activation](x))
+
+    def _convolve(self, conv: nn.Conv2d, x: Tensor) -> Tensor:
+        down, across = self.window_strides
+        skips_pixels = self.size == 1 and self.margin == 0 and max(down, across) > 1
+        if skips_pixels and x.is_cpu and not torch.compiler.is_exporting():
+            # With AVX2, torch 2.13 corrupts the heap in a strided 1x1 layer's backward pass.
+            return F.conv2d(x[:, :, ::down, ::across], conv.weight, conv.bias, groups=self.groups)
+        return conv(x)
+
+    def flops(self) -> int:
+        positions = self.shape.height * self.shape.width
+        if self.antialiasing:
+            positions *= math.prod(self.strides)
+        return 2 * math.prod(self.kernel_shape) * positions
+
+    def describe(self) -> str:
+        groups = f" groups {self.groups}" * (self.groups > 1)
+        dilation = f" dilation {self.spread}" * (self.spread > 1)
+        return f"{self.size}x{self.size}/{max(self.strides)} {self.activation}{groups}{dilation}"
+
+
+class BatchNorm(Layer, names="batchnorm"):
+    def stored(self) -> list[Stored]:
+        return norm_tensors(self.shape.channels)
+
+    def parts(self) -> dict[str, Any]:
+        return {"norm": batch_norm(self.shape.channels)}
+
+    def forward(self, block: Any, x: Tensor) -> Tensor:
+        return block.norm(x)
+
+
+class Activation(Layer, names="activation"):
+    activation = keys.word("linear", ACTIVATIONS)
+
+    def forward(self, block: Any, x: Tensor) -> Tensor:
+        return ACTIVATIONS[self.activation](x)
+
+    def describe(self) -> str:
+        return self.activation

@@ -1,0 +1,236 @@
+"""Detection heads: what the numbers that enter each kind of head mean.
+
+A head's map is read as rows, one per cell and anchor. `activate` turns raw rows into Darknet's
+output; `geometry` and `scores` read activated rows.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydarknet.model import keys
+from pydarknet.model.layers.base import Layer, Shape, Size
+from pydarknet.model.layers.deferred import torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+OVERLAPS = ("iou", "giou", "diou", "ciou")
+BOX_LOSSES = ("mse", "l1", *OVERLAPS)
+
+
+class Head(Layer):
+    box_fields: ClassVar[int] = 4
+    """How many fields of a row come before its objectness. Class fields follow that."""
+
+    classes = keys.integer(20, least=1)
+    num = keys.integer(1, least=1)
+    anchors = keys.numbers()
+    jitter = keys.number(0.2, most=0.5)
+    resize = keys.number(1.0, least=0.01)
+    random = keys.number(0.0)
+    max = keys.integer(200, least=1)
+    thresh = keys.number(0.2)
+    """Like `nms_threshold`, only OpenCV reads it when detecting, and so only `pydarknet.dnn`."""
+    nms_threshold = keys.number(0.0)
+
+    @property
+    def fields(self) -> int:
+        return self.box_fields + 1 + self.classes
+
+    @property
+    def slots(self) -> tuple[int, ...]:
+        """Which of the anchors this head predicts for."""
+        return tuple(range(self.num))
+
+    @property
+    def all_anchors(self) -> list[tuple[float, float]]:
+        return list(zip(self.anchors[::2], self.anchors[1::2], strict=False))[: self.num]
+
+    @property
+    def distance_power(self) -> float | None:
+        """The exponent of NMS's penalty on the distance between centres, if it has one."""
+        return None
+
+    @property
+    def needs_objectness(self) -> bool:
+        """Whether a row is dropped when its objectness alone does not pass the threshold."""
+        return True
+
+    @property
+    def logistic(self) -> bool:
+        """Whether the head itself applies the logistic function to objectness."""
+        return True
+
+    def output_shape(self, source: Shape) -> Shape:
+        if len(self.anchors) < 2 * self.num:
+            raise self.error(
+                f"num={self.num} needs {2 * self.num} numbers in anchors, not {len(self.anchors)}.",
+                "anchors",
+            )
+        if len(self.anchors) > 2 * self.num:
+            self.warn("anchors", f"only the first num={self.num} anchors are used.")
+        if max(self.slots) >= self.num:
+            raise self.error(f"mask goes beyond the {self.num} anchors, counted from 0.", "mask")
+        return source
+
+    def rows(self, x: Tensor) -> Tensor:
+        """An NCHW map as (image, row, column, anchor, field)."""
+        return x.permute(0, 2, 3, 1).unflatten(3, (len(self.slots), self.fields))
+
+    def forward(self, block: Any, x: Tensor) -> Tensor:
+        return self.activate(self.rows(x)).flatten(3).permute(0, 3, 1, 2)
+
+    def activate(self, rows: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def geometry(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Each box's offset in its cell, and its size in units of its anchor."""
+        return rows[..., :2], rows[..., 2:4].exp()
+
+    def scores(self, rows: Tensor) -> Tensor:
+        return rows[..., 4:5] * rows[..., 5:]
+
+    def anchor_units(self, grid: Size, size: Size) -> Size:
+        """How many of the anchors' units span the image."""
+        return size
+
+    @property
+    def centre_shift(self) -> float:
+        """From the predicted point to the box's centre, as a share of the box's size."""
+        return 0.0
+
+    def describe(self) -> str:
+        return f"{self.classes} classes, anchors {','.join(map(str, self.slots))}"
+
+
+class Region(Head, names="region"):
+    ignored = keys.names(
+        "bias_match rescore object_scale noobject_scale class_scale coord_scale mask_scale "
+        "absolute log sqrt focal_loss map"
+    )
+    refused: ClassVar[dict[str, str]] = {**Layer.refused, "tree": "YOLO9000's class trees"}
+
+    softmax = keys.flag()
+    thresh = keys.number(0.001)
+    nms_threshold = keys.number(0.4)
+    coords = keys.number(4, least=4, most=4)
+    classfix = keys.integer(0)
+
+    @property
+    def needs_objectness(self) -> bool:
+        return self.softmax  # Without it, a class value above 1 can lift a score past objectness.
+
+    def activate(self, rows: Tensor) -> Tensor:
+        box, objectness, classes = rows.split([4, 1, self.classes], -1)
+        classes = classes.softmax(-1) if self.softmax else classes
+        return torch.cat([box, objectness.sigmoid(), classes], -1)
+
+    def forward(self, block: Any, x: Tensor) -> Tensor:
+        return self.activate(self.rows(x)).reshape(x.shape)  # Darknet leaves it in row order.
+
+    def geometry(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        offset, extent = super().geometry(rows)
+        return offset.sigmoid(), extent
+
+    def anchor_units(self, grid: Size, size: Size) -> Size:
+        return grid
+
+
+class MaskedHead(Head):
+    """What `[yolo]` and `[Gaussian_yolo]` have in common."""
+
+    ignored = keys.names("beta1 uc_normalizer")
+    untrained = Layer.untrained | keys.names("map")
+
+    mask = keys.integers()
+    scale_x_y = keys.number(1.0)
+    nms_kind = keys.word("default", ["default", "greedynms", "diounms", "cornersnms"])
+    beta_nms = keys.number(0.6)
+
+    ignore_thresh = keys.number(0.5)
+    truth_thresh = keys.number(1.0)
+    iou_thresh = keys.number(1.0, least=-math.inf)
+    iou_thresh_kind = keys.word("iou", OVERLAPS)
+    iou_loss = keys.word("mse", BOX_LOSSES)
+    iou_normalizer = keys.number(0.75)
+    obj_normalizer = keys.number(1.0)
+    cls_normalizer = keys.number(1.0)
+    delta_normalizer = keys.number(1.0)
+    max_delta = keys.number(math.inf)
+    label_smooth_eps = keys.number(0.0, most=1)
+    objectness_smooth = keys.flag()
+    counters_per_class = keys.integers()
+
+    @property
+    def slots(self) -> tuple[int, ...]:
+        return self.mask or super().slots
+
+    @property
+    def distance_power(self) -> float | None:
+        return {"greedynms": 0.6, "diounms": self.beta_nms}.get(self.nms_kind)
+
+    def widen(self, offset: Tensor) -> Tensor:
+        """Let an offset in 0..1 reach a little past its cell."""
+        return offset * self.scale_x_y - (self.scale_x_y - 1) / 2
+
+
+class Yolo(MaskedHead, names="yolo"):
+    ignored = MaskedHead.ignored | keys.names(
+        "track_history_size sim_thresh dets_for_track dets_for_show track_ciou_norm embedding_layer"
+    )
+
+    new_coords = keys.flag()
+    focal_loss = keys.flag()
+    show_details = keys.flag(True)
+    class_loss = keys.flag(True)
+
+    @property
+    def logistic(self) -> bool:
+        return not self.new_coords
+
+    def output_shape(self, source: Shape) -> Shape:
+        if not self.class_loss and self.classes > 1:
+            raise self.error("class_loss=0 is for detectors of one class.", "class_loss")
+        return super().output_shape(source)
+
+    def activate(self, rows: Tensor) -> Tensor:
+        squashed = rows.sigmoid() if self.logistic else rows
+        return torch.cat([self.widen(squashed[..., :2]), rows[..., 2:4], squashed[..., 4:]], -1)
+
+    def geometry(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        if self.new_coords:
+            return rows[..., :2], 4 * rows[..., 2:4] ** 2
+        return super().geometry(rows)
+
+    def scores(self, rows: Tensor) -> Tensor:
+        return super().scores(rows) if self.class_loss else rows[..., 4:5]
+
+    def needs_pydarknet(self) -> bool:
+        return self.iou_loss == "l1" or not self.class_loss
+
+
+class GaussianYolo(MaskedHead, names="Gaussian_yolo"):
+    """Each of x, y, w and h is followed by its uncertainty."""
+
+    box_fields = 8
+
+    yolo_point = keys.word("center", ["center", "left_top", "right_bottom"])
+
+    @property
+    def centre_shift(self) -> float:
+        return {"center": 0.0, "left_top": 0.5, "right_bottom": -0.5}[self.yolo_point]
+
+    def activate(self, rows: Tensor) -> Tensor:
+        squashed = rows.sigmoid()
+        means = torch.cat([self.widen(squashed[..., 0:4:2]), rows[..., 4:8:2]], -1)
+        pairs = torch.stack([means, squashed[..., 1:8:2]], -1).flatten(-2)
+        return torch.cat([pairs, squashed[..., 8:]], -1)
+
+    def geometry(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        return super().geometry(rows[..., 0:8:2])
+
+    def scores(self, rows: Tensor) -> Tensor:
+        certainty = 1 - rows[..., 1:8:2].mean(-1, keepdim=True)
+        return rows[..., 8:9] * rows[..., 9:] * certainty

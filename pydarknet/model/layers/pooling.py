@@ -1,0 +1,115 @@
+"""Maxima and means over windows, whole maps and channels."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from pydarknet.model import keys
+from pydarknet.model.layers.base import Layer, Shape
+from pydarknet.model.layers.convolution import Sliding
+from pydarknet.model.layers.deferred import F, torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Pool(Sliding):
+    """Darknet's `padding` is the total for an axis, and the odd cell goes after the map."""
+
+    ignored = keys.names("pad")
+
+    size = keys.integer(0, least=1)
+    padding = keys.integer(None)
+
+    @property
+    def window(self) -> int:
+        return self.size or self.stride
+
+    @property
+    def margins(self) -> tuple[int, int]:
+        total = self.window - 1 if self.padding is None else self.padding
+        return total // 2, total - total // 2
+
+    def output_shape(self, source: Shape) -> Shape:
+        if self.margins[1] >= self.window:
+            raise self.error("this padding leaves windows wholly outside the map.", "padding")
+        if self.window > 4096:
+            raise self.error("the window is larger than any map.", "size")
+        return self.slide(source, source.channels, sum(self.margins) - self.window)
+
+    def flops(self) -> int:
+        return self.window**2 * self.inputs[0].channels * self.shape.height * self.shape.width
+
+    def describe(self) -> str:
+        return f"{self.window}x{self.window}/{max(self.strides)}"
+
+
+class MaxPool(Pool, names="maxpool max"):
+    untrained = Layer.untrained | keys.names("maxpool_zero_nonmax")
+
+    maxpool_depth = keys.flag()
+    out_channels = keys.integer(1, least=1)
+
+    def output_shape(self, source: Shape) -> Shape:
+        if not self.maxpool_depth:
+            return super().output_shape(source)
+        if source.channels % self.out_channels or self.antialiasing:
+            raise self.error(
+                f"maxpool_depth needs out_channels to divide {source.channels}, "
+                "and no antialiasing.",
+                "out_channels",
+            )
+        return source._replace(channels=self.out_channels)
+
+    def forward(self, block: Any, x: Tensor) -> Tensor:
+        if self.maxpool_depth:
+            return x.unflatten(1, (-1, self.out_channels)).amax(1)
+        (before, after), strides = self.margins, self.window_strides
+        # torch pads both sides alike, and ceil_mode adds stride - 1 after. That saves a copy.
+        if before <= self.window // 2 and (before == after or strides == (2, 2)):
+            return self.blur(F.max_pool2d(x, self.window, strides, before, 1, before != after))
+        padded = F.pad(x, self.margins * 2, value=-torch.inf)
+        return self.blur(F.max_pool2d(padded, self.window, strides))
+
+
+class LocalAvgPool(Pool, names="local_avgpool local_avg"):
+    def output_shape(self, source: Shape) -> Shape:
+        if self.antialiasing:
+            raise self.error("Darknet does not antialias [local_avgpool].", "antialiasing")
+        return super().output_shape(source)
+
+    def forward(self, block: Any, x: Tensor) -> Tensor:
+        mean, inside = (
+            F.avg_pool2d(F.pad(cells, self.margins * 2), self.window, self.strides)
+            for cells in (x, torch.ones_like(x[:1, :1]))
+        )
+        return mean / inside
+
+
+class AvgPool(Layer, names="avgpool avg"):
+    def output_shape(self, source: Shape) -> Shape:
+        return Shape(source.channels, 1, 1)
+
+    def forward(self, block: Any, x: Tensor) -> Tensor:
+        return x.mean((2, 3), keepdim=True)
+
+
+class GlobalMaxPool(AvgPool, names="global_maxpool"):
+    """Each channel's maximum, for channel attention."""
+
+    native = False
+
+    def forward(self, block: Any, x: Tensor) -> Tensor:
+        return x.amax((2, 3), keepdim=True)
+
+
+class ChannelPool(Layer, names="channel_pool"):
+    """The mean and the maximum over channels, for spatial attention."""
+
+    native = False
+
+    def output_shape(self, source: Shape) -> Shape:
+        return source._replace(channels=2)
+
+    def forward(self, block: Any, x: Tensor) -> Tensor:
+        return torch.cat([x.mean(1, keepdim=True), x.amax(1, keepdim=True)], 1)

@@ -1,0 +1,1 @@
+"""Stateless tensor arithmetic: boxes, NMS, resizing, and the decode of the heads."""

@@ -1,0 +1,1 @@
+"""The fast path on a CPU: oneDNN's convolutions, and Numba kernels of our own."""

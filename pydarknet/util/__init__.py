@@ -1,0 +1,1 @@
+"""Plumbing: files, limits, progress, interrupts and charts."""

@@ -1,0 +1,113 @@
+"""Images as users have them."""
+
+import struct
+import zlib
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from conftest import SHAPES, SHAPES_PICTURE
+from PIL import Image
+
+from pydarknet import DarknetError, Detector
+from pydarknet.media.fitting import Fit, network_input
+from pydarknet.media.images import to_pixels, verify
+from pydarknet.runtime.cpu.modules import load_kernels
+
+BGR = np.random.default_rng(0).integers(0, 256, (20, 30, 3), np.uint8)
+GREY = BGR[..., :1].repeat(3, 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "stored", "expected"),
+    [
+        *[(f"a.{suffix}", BGR, BGR) for suffix in ("png", "bmp", "TIFF", "webp", "ppm")],
+        ("grey.png", BGR[..., 0], GREY),
+        ("alpha.png", np.dstack([BGR, BGR[..., 0]]), BGR),
+        *[(f"deep.{suffix}", BGR * np.uint16(257), BGR) for suffix in ("png", "tif")],
+        *[
+            (f"deep-grey.{suffix}", BGR[..., 0] * np.uint16(257), GREY)
+            for suffix in ("png", "tif", "pgm")
+        ],
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_formats(name, stored, expected):
+    cv2.imwrite(name, stored)
+    assert np.array_equal(to_pixels(name), expected)
+    assert np.array_equal(to_pixels(Image.open(name)), expected)
+    assert verify(name) == (30, 20)
+
+
+def test_palette():
+    Image.fromarray(BGR).quantize(16).save("a.png", transparency=bytes(range(16)))
+    assert np.array_equal(to_pixels("a.png"), cv2.imread("a.png"))
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif"])
+def test_exif_orientation(orientation, suffix):
+    exif, name = Image.Exif(), f"a.{suffix}"
+    exif[0x0112] = orientation
+    Image.fromarray(BGR).save(name, exif=exif)
+    stored = cv2.imread(name, cv2.IMREAD_UNCHANGED) if suffix == "jpg" else BGR[..., ::-1]
+    turned = stored.swapaxes(0, 1) if orientation > 4 else stored
+    upright = np.flip(turned, [(), 1, (0, 1), 0][(orientation - 1) % 4])
+    assert np.array_equal(to_pixels(name), upright)
+    assert np.array_equal(to_pixels(Image.open(name)), upright)
+    assert verify(name) == upright.shape[1::-1]
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "bmp", "webp", "tif"])
+@pytest.mark.parametrize("read", [to_pixels, verify])
+def test_truncated(suffix, read):
+    data = cv2.imencode(f".{suffix}", cv2.imread(str(SHAPES_PICTURE)))[1].tobytes()
+    Path(name := f"cut.{suffix}").write_bytes(data[: len(data) * 3 // 4])
+    with pytest.raises(DarknetError, match=name):
+        read(name)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 5000), (5000, 1)])
+@pytest.mark.parametrize("letterbox", [False, True])
+def test_extreme_shapes(shape, letterbox):
+    found = Detector.load(SHAPES, letterbox=letterbox, thresh=0)(np.zeros((*shape, 3), np.uint8))
+    assert len(found) and found.draw().shape == (*shape, 3)
+
+
+def test_hundred_megapixels(detector, recwarn):
+    cv2.imwrite("large.jpg", cv2.resize(cv2.imread(str(SHAPES_PICTURE)), (12300, 8200)))
+    assert sorted(detector("large.jpg").names) == sorted(detector(SHAPES_PICTURE).names)
+    assert not recwarn
+
+
+@pytest.mark.parametrize("side", [25_000, 60_000])
+def test_png_that_claims_too_much(side):
+    data = bytearray(cv2.imencode(".png", BGR)[1].tobytes())
+    data[16:24] = struct.pack(">II", side, side)
+    data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
+    Path("bomb.png").write_bytes(data)
+    with pytest.raises(DarknetError, match=r"bomb\.png.*limit of 400,000,000"):
+        to_pixels("bomb.png")
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("fast", [False, True])
+def test_resize_is_bilinear_with_corners_aligned(seed, fast):
+    random = np.random.default_rng(seed)
+    height, width, *size = random.integers(1, 300, 4).tolist()
+    pixels = random.integers(0, 256, (height, width, [1, 3, 4][seed % 3]), np.uint8)
+    fit = Fit.letterbox((width, height), tuple(size))
+    ours = network_input([pixels], [fit], torch.device("cpu"), load_kernels() if fast else None)
+    rgb = pixels[..., [2, 1, 0, 3][: pixels.shape[2]]] if pixels.shape[2] > 1 else pixels
+    inner = F.interpolate(
+        torch.tensor(rgb).permute(2, 0, 1)[None] / 255,
+        fit.inner[::-1],
+        mode="bilinear",
+        align_corners=True,
+    )
+    across, down = np.subtract(size, fit.inner).tolist()
+    margins = across // 2, across - across // 2, down // 2, down - down // 2
+    torch.testing.assert_close(ours, F.pad(inner, margins, value=0.5), atol=1e-4, rtol=0)

@@ -1,0 +1,178 @@
+"""The fast path against the plain network."""
+
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from conftest import SHAPES, SHAPES_PICTURE, assert_same, graph_of, random_network, run_python
+
+from pydarknet import DarknetError, Detector, Network, evaluate
+from pydarknet.runtime import devices
+from pydarknet.runtime.cpu import modules as cpu
+from pydarknet.runtime.cpu import onednn, selection
+from pydarknet.runtime.cpu.chain import Chain
+from pydarknet.runtime.engine import Engine
+from pydarknet.runtime.portable import fold
+
+CPU = torch.device("cpu")
+needs_kernels = pytest.mark.skipif(
+    not (onednn.available() and cpu.load_kernels()), reason="needs oneDNN and Numba's OpenMP"
+)
+
+
+def require(precision):
+    if reason := devices.obstacle(precision, CPU):
+        pytest.skip(reason)
+
+
+@needs_kernels
+@pytest.mark.parametrize("way", selection.ALGORITHMS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+@pytest.mark.parametrize(
+    ("seed", "threads"), list(enumerate([1, 2, 3, 7, 2] * 2)), indirect=["threads"]
+)
+@torch.no_grad()
+def test_each_way_to_convolve(way, dtype, seed, threads):
+    require("bf16" if dtype == torch.bfloat16 else "fp32")
+    random = np.random.default_rng(seed)
+    height, width, channels, filters = random.integers(1, [20, 20, 70, 70]).tolist()
+    keys = "size=3"
+    if way == "pointwise":
+        keys = "size=1"
+    elif way == "depthwise":
+        keys, filters = f"size={seed % 4 * 2 + 1} stride={seed % 3 + 1} groups={channels}", channels
+    elif way != "direct":
+        channels, filters = (16 * random.integers(1, 7, 2)).tolist()
+    activation = ["leaky", "mish", "swish", "linear", "relu"][seed % 5]
+    layer = f"[conv] filters={filters} {keys} pad=1 batch_normalize=1 activation={activation}"
+    network = random_network(graph_of(layer, f"width={width} height={height} channels={channels}"))
+    block = network.blocks[0]
+    if way not in selection._applicable(block.layer, dtype):
+        assert way in ("winograd4", "streamed2", "streamed4") and dtype == torch.bfloat16
+        return
+    conv = selection.ALGORITHMS[way](block.layer, *fold(block), dtype, cpu.load_kernels())
+    x = (3 * torch.randn(seed % 3 + 1, channels, height, width)).to(dtype)
+    expected = block(x.float())
+    residual = torch.randn_like(expected).to(dtype) if seed % 2 else None
+    expected += 0 if residual is None else residual
+    rounding = 2e-5 if dtype == torch.float32 else 0.02
+    assert (conv(x, residual) - expected).abs().max() <= rounding * expected.abs().max()
+
+
+@needs_kernels
+def test_kernels_for_avx2():
+    older = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
+    check = "from pydarknet.runtime.cpu import kernels; print(kernels.BLOCK)"
+    assert run_python("-c", check, env=os.environ | older).stdout == "6\n"
+    ways = f"{__file__}::test_each_way_to_convolve"
+    run_python("-m", "pytest", ways, "-k", "fp32", env=os.environ | older)
+
+
+@needs_kernels
+def test_activations_hold_at_extremes():
+    x = torch.tensor([-1e20, -200, -30, -5, -1e-8, 0, 1e-8, 1, 5, 19, 21, 50, 200, 1e6, 1e12, 1e30])
+    for code, function in {-1: torch.nn.functional.mish, -2: torch.nn.functional.silu}.items():
+        cpu.load_kernels().activate(16, code, 0, out := x.clone())
+        torch.testing.assert_close(out, function(x), rtol=1e-6, atol=1e-9)
+
+
+@needs_kernels
+@pytest.mark.parametrize("threads", [1, 3], indirect=True)
+@torch.no_grad()
+def test_chains_replay_for_any_batch_size_and_caller(threads):
+    unit = (
+        "[conv] filters=24 activation=leaky [conv] filters=24 groups=24 size=3 pad=1 "
+        "activation=mish [maxpool] size=3 [conv] filters=8 activation=linear [shortcut] from=-5 "
+    )
+    layers = "[conv] filters=8 size=3 pad=1 " + unit * 3
+    network = random_network(graph_of(layers, "width=13 height=9 channels=8"))
+    engine = Engine(network.weights(), "cpu")
+    assert any(isinstance(block, Chain) for block in engine.wiring.blocks)
+    batches = [torch.randn(count, 8, height, 13) for count in (2, 1, 3) * 4 for height in (9, 12)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(engine, batches))
+    for images, result in zip(batches, results, strict=True):
+        torch.testing.assert_close(result, network(images), rtol=1e-4, atol=1e-4)
+
+
+def test_portable_path(monkeypatch, detector):
+    monkeypatch.setattr(onednn, "available", lambda: False)
+    monkeypatch.setattr(cpu, "_import_kernels", lambda: None)
+    portable = Detector.load(SHAPES, device="cpu")
+    assert type(portable.engine.wiring.blocks[0]).__name__ == "PortableConv"
+    assert_same(portable(SHAPES_PICTURE), detector(SHAPES_PICTURE))
+
+
+def test_callers_autocast_does_not_reach_the_weights():
+    with torch.autocast("cpu", torch.bfloat16):
+        built_inside = Detector.load(SHAPES, device="cpu", size="384x256")
+    assert_same(built_inside(SHAPES_PICTURE), Detector.load(SHAPES, size="384x256")(SHAPES_PICTURE))
+
+
+def test_the_original_is_untouched_and_independent():
+    network, images = Network.load(SHAPES).train(), torch.rand(1, 3, 128, 192)
+    before = {key: value.clone() for key, value in network.state_dict().items()}
+    engine = Engine(network.weights(), "cpu")
+    (first,) = engine(images)
+    assert network.training and all(
+        torch.equal(before[k], v) for k, v in network.state_dict().items()
+    )
+    for parameter in network.parameters():
+        parameter.data.zero_()
+    kept = first.clone()
+    engine(1 - images)
+    assert torch.equal(first, kept) and torch.equal(engine(images)[0], kept)
+
+
+@needs_kernels
+def test_compile_measures_once(tmp_path, monkeypatch, detector):
+    assert_same(
+        Detector.load(SHAPES, compile=True, device="cpu")(SHAPES_PICTURE), detector(SHAPES_PICTURE)
+    )
+    (cache,) = (tmp_path / "cache").iterdir()
+    assert json.loads(cache.read_text())
+    monkeypatch.setattr(selection, "_fastest", None)
+    assert_same(
+        Detector.load(SHAPES, compile=True, device="cpu")(SHAPES_PICTURE), detector(SHAPES_PICTURE)
+    )
+
+
+@pytest.mark.parametrize(("precision", "allowed"), [("bf16", 0.003), ("int8", 0.01)])
+def test_lower_precisions_keep_accuracy(precision, allowed, shared, tiny, cli):
+    require(precision)
+    cli("convert", *tiny, "a.pt", "--calibration", shared / "data/coco/calibration")
+    report = evaluate(shared / "data/coco/coco.data", "a.pt", precision=precision, device="cpu")
+    assert report.map > 0.4424 - allowed and report.detections != 8660
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"precision": "fp16", "device": "cpu"}, "for GPUs"),
+        ({"precision": "fp8"}, "one of fp32"),
+        ({"precision": "int8", "device": "cpu"}, "int8"),
+        ({"calibration": SHAPES_PICTURE}, "int8"),
+        ({"device": "cuda:99"}, "no device cuda:99"),
+        ({"device": "tpu"}, "cpu, mps, cuda"),
+    ],
+)
+def test_nothing_falls_back_silently(options, message):
+    with pytest.raises(DarknetError, match=message):
+        Detector.load(SHAPES, **options)
+
+
+def test_benchmark_command(cli):
+    output = cli("benchmark", SHAPES, "--runs", 1, "--device", "cpu")
+    *stages, total, _ = map(float, output.out.split("fp32")[1].split()[:5])
+    assert sum(stages) == pytest.approx(total, abs=0.02) and "No fp16" in output.err
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize(("precision", "allowed"), [("fp32", 0.001), ("fp16", 0.003)])
+def test_accuracy_on_gpu(precision, allowed, shared, tiny):
+    report = evaluate(shared / "data/coco/coco.data", *tiny, precision=precision, device="cuda")
+    assert report.map == pytest.approx(0.4424, abs=allowed)
