@@ -9,7 +9,7 @@ import cv2
 from common import BCCD, SHARED, interleaved, markdown, timed
 
 from pydarknet import Detector, evaluate, train
-from pydarknet.zoo.custom import Architecture
+from pydarknet.zoo.architecture import Architecture
 from pydarknet.zoo.new import new_cfg
 
 DATA, WEIGHTS = BCCD / "bccd.data", SHARED / "models/yolov4-tiny.weights"

@@ -11,9 +11,9 @@ from common import BCCD, SHARED, Peer, interleaved, markdown, speedup, timed
 from pydarknet import Loss, Network
 from pydarknet.data.dataset import Dataset
 from pydarknet.data.loader import Batches, BatchRequest
-from pydarknet.training.carry import carry_over
 from pydarknet.training.distributed import ProcessGroup
 from pydarknet.training.step import TrainStep
+from pydarknet.training.transfer import carry_over
 from pydarknet.zoo.loading import load_graph, load_weights
 
 MODES = ["plain", "fp32", "fp32 compiled", "bf16", "bf16 compiled"]
@@ -41,8 +41,8 @@ def iteration(mode):
     if mode == "overhead":
         heads = [x.detach().requires_grad_() for x in network(next(batches)[0])]
         return lambda: criterion(heads, next(batches)[1]).backward()
-    stepper = TrainStep(network, ProcessGroup(CPU), mode.split()[0], "compiled" in mode)
-    return lambda: stepper.step(10, [next(batches)])
+    step = TrainStep(network, ProcessGroup(CPU), mode.split()[0], "compiled" in mode)
+    return lambda: step(10, [next(batches)])
 
 
 if sys.argv[1:]:

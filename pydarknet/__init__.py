@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from pydarknet.errors import DarknetError
 
 if TYPE_CHECKING:
+    from pydarknet.data.training_set import TrainingSet
     from pydarknet.evaluation.evaluate import evaluate
     from pydarknet.inference.classifier import Classifier
     from pydarknet.inference.detections import Detections
@@ -22,6 +23,7 @@ __all__ = [
     "Detector",
     "Loss",
     "Network",
+    "TrainingSet",
     "evaluate",
     "train",
 ]
@@ -32,6 +34,7 @@ _HOMES = {
     "Detector": "inference.detector",
     "Loss": "training.loss",
     "Network": "network",
+    "TrainingSet": "data.training_set",
     "evaluate": "evaluation.evaluate",
     "train": "training.train",
 }

@@ -1,59 +1,144 @@
-"""The calls that scripts make on Darknet's `darknet.py`: `from pydarknet import darknet`."""
+"""The calls that scripts make on Darknet's `darknet.py`: `from pydarknet import darknet`.
 
-import copy
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+Paths and names may be bytes, as that binding has them. Nothing needs freeing.
+"""
+
+import os
+from collections.abc import Mapping, MutableSequence, Sequence
+from ctypes import POINTER, c_char_p, c_float, c_int, pointer  # noqa: F401 - scripts use them
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from pydarknet.data.datafile import DataFile
+from pydarknet.data.formats.data_file import DataFile
 from pydarknet.errors import DarknetError
-from pydarknet.inference.detector import Detector
-from pydarknet.media import drawing
-from pydarknet.util import files
+from pydarknet.media import drawing, images
+from pydarknet.model.layers import Size
+from pydarknet.ops.boxes import scale_of, to_corners
+from pydarknet.ops.decode import Decoder
+from pydarknet.ops.nms import nms as suppress
+from pydarknet.ops.resize import Fit, network_input, restore
+from pydarknet.runtime.engine import Engine
+from pydarknet.util import files, fonts
+from pydarknet.zoo.loading import load_weights
 
-Box = tuple[float, float, float, float]
-"""Centre x, centre y, width and height, in pixels."""
-Found = tuple[str, str, Box]
-"""The class name, the confidence in percent as text, and the box."""
+Path = files.PathLike | bytes
+Found = tuple[str, Any, tuple[float, float, float, float]]
+"""The class name, the confidence, and the centre, width and height in pixels."""
 
 
 @dataclass
 class IMAGE:
+    """RGB bytes, as rows, columns and channels."""
+
     w: int
     h: int
     c: int
     pixels: np.ndarray
 
 
+class METADATA(NamedTuple):
+    """What a .data file says of the classes."""
+
+    classes: int
+    names: list[bytes]
+
+
+class BOX(NamedTuple):
+    """A box's centre and size."""
+
+    x: float
+    y: float
+    w: float
+    h: float
+
+
+@dataclass
+class DETECTION:
+    """One box, with a score per class that is 0 where it does not pass."""
+
+    bbox: BOX
+    objectness: float
+    prob: np.ndarray
+
+    @property
+    def classes(self) -> int:
+        """How many classes there are."""
+        return len(self.prob)
+
+    @property
+    def best_class_idx(self) -> int:
+        """The likeliest class, or -1 if none passes."""
+        return int(self.prob.argmax()) if self.prob.any() else -1
+
+
+@dataclass
+class NETWORK:
+    """A model, and what it made of the last image."""
+
+    engine: Engine
+    decoder: Decoder
+    maps: list[Tensor] = field(default_factory=list)
+
+
+def load_net_custom(cfg: Path, weights: Path, clear: int = 0, batch_size: int = 1) -> NETWORK:
+    """A network from its cfg and weights."""
+    engine = Engine(load_weights(os.fsdecode(cfg), os.fsdecode(weights)))
+    return NETWORK(engine, Decoder(engine.graph))
+
+
+load_net = load_net_custom
+
+
+def load_meta(data_file: Path) -> METADATA:
+    """The class names of a .data file."""
+    data = DataFile(os.fsdecode(data_file))
+    names = data.names()
+    if names is None:
+        raise DarknetError(f"{data.origin} has no `names = ...` line.")
+    return METADATA(len(names), [name.encode() for name in names])
+
+
 def load_network(
-    config_file: files.PathLike,
-    data_file: files.PathLike,
-    weights: files.PathLike,
-    batch_size: int = 1,
-) -> tuple[Detector, list[str], dict[str, drawing.Colour]]:
-    """Like Darknet's, this network always stretches, and its NMS uses plain IoU."""
-    network = Detector.load(
-        config_file, weights, names=DataFile(data_file).names(), letterbox=False
-    )
-    network.distance_power = None
-    return network, list(network.names), class_colors(network.names)
+    config_file: Path, data_file: Path, weights: Path, batch_size: int = 1
+) -> tuple[NETWORK, list[str], dict[str, drawing.Colour]]:
+    """A network, its class names, and a colour for each."""
+    given = DataFile(os.fsdecode(data_file)).names()
+    loaded = load_weights(os.fsdecode(config_file), os.fsdecode(weights), names=given)
+    names = loaded.class_names
+    return NETWORK(Engine(loaded), Decoder(loaded.graph)), names, class_colors(names)
 
 
 def class_colors(names: Sequence[str]) -> dict[str, drawing.Colour]:
+    """A colour for each name."""
     return {name: drawing.colour(number) for number, name in enumerate(names)}
 
 
-def network_width(network: Detector) -> int:
-    return network.graph.size[0]
+def network_width(network: NETWORK) -> int:
+    """Of its input."""
+    return network.engine.graph.image.width
 
 
-def network_height(network: Detector) -> int:
-    return network.graph.size[1]
+def network_height(network: NETWORK) -> int:
+    """Of its input."""
+    return network.engine.graph.image.height
 
 
 def make_image(w: int, h: int, c: int) -> IMAGE:
+    """A black image, to fill with `copy_image_from_bytes`."""
     return IMAGE(w, h, c, np.zeros((h, w, c), np.uint8))
+
+
+def load_image(path: Path, w: int = 0, h: int = 0) -> IMAGE:
+    """An image file, stretched if a size is given."""
+    pixels = images.read(os.fsdecode(path))
+    if not (w and h):
+        return IMAGE(*images.size_of(pixels), 3, images.swap_red_and_blue(pixels))
+    (resized,) = network_input([pixels], [Fit.stretch(images.size_of(pixels), (w, h))])
+    return IMAGE(w, h, 3, (255 * resized).round().byte().permute(1, 2, 0).numpy())
 
 
 def copy_image_from_bytes(image: IMAGE, data: bytes) -> None:
@@ -67,51 +152,170 @@ def copy_image_from_bytes(image: IMAGE, data: bytes) -> None:
     image.pixels[:] = values.reshape(image.pixels.shape)
 
 
+def rgbgr_image(image: IMAGE) -> None:
+    """Swap red and blue."""
+    image.pixels = images.swap_red_and_blue(image.pixels)
+
+
+def predict_image(network: NETWORK, image: IMAGE) -> np.ndarray:
+    """Run the network on a stretched image. Returns its last layer, flat."""
+    return _predict(network, image, letterbox=False)
+
+
+def predict_image_letterbox(network: NETWORK, image: IMAGE) -> np.ndarray:
+    """Like `predict_image`, but the image keeps its aspect ratio."""
+    return _predict(network, image, letterbox=True)
+
+
+def _predict(network: NETWORK, image: IMAGE, letterbox: bool) -> np.ndarray:
+    engine = network.engine
+    pixels = images.to_pixels(image.pixels, engine.graph.image.channels, rgb=True)
+    fit = _fit(network, images.size_of(pixels), letterbox)
+    network.maps = engine(engine.backend.resize([pixels], [fit]))
+    output = network.maps[-1]
+    if engine.graph.heads:
+        output = engine.graph.heads[-1].forward(None, output)
+    return output.flatten().numpy()
+
+
+def _fit(network: NETWORK, size: Size, letterbox: bool) -> Fit:
+    canvas = network.engine.graph.size
+    return Fit.letterbox(size, canvas) if letterbox else Fit.stretch(size, canvas)
+
+
+def get_network_boxes(
+    network: NETWORK,
+    w: int,
+    h: int,
+    thresh: float,
+    hier_thresh: float,
+    class_map: None,
+    relative: int,
+    count: MutableSequence[int] | None,
+    letterbox: int = 0,
+) -> list[DETECTION]:
+    """The last prediction's boxes, for an image of `w` by `h`. Their number goes to `count[0]`."""
+    if not (network.maps and network.decoder.heads):
+        raise DarknetError("Call predict_image with a detector before get_network_boxes.")
+    owners, found = network.decoder.likely(network.maps, network.engine.graph.size, thresh)
+    boxes = restore(found.boxes, owners, [_fit(network, (w, h), bool(letterbox))]).numpy()
+    if not relative:
+        boxes = boxes * scale_of((w, h))
+    scores = torch.threshold(found.scores, thresh, 0).numpy()
+    if count is not None:
+        count[0] = len(boxes)
+    rows = zip(boxes.tolist(), found.objectness.tolist(), scores, strict=True)
+    return [DETECTION(BOX(*box), objectness, prob) for box, objectness, prob in rows]
+
+
+def do_nms_sort(detections: Sequence[DETECTION], count: int, classes: int, nms: float) -> None:
+    """Zero each score that a better box of its class overlaps, by plain IoU."""
+    if not detections:
+        return
+    scores = torch.from_numpy(np.stack([each.prob for each in detections]))
+    rows, class_ids = scores.nonzero(as_tuple=True)
+    kept = suppress(_corners(detections)[rows], scores[rows, class_ids], class_ids, nms)
+    is_kept = np.zeros(scores.shape, bool)
+    is_kept[rows[kept].numpy(), class_ids[kept].numpy()] = True
+    for each, keeps in zip(detections, is_kept, strict=True):
+        each.prob[~keeps] = 0
+
+
+def do_nms_obj(detections: Sequence[DETECTION], count: int, classes: int, nms: float) -> None:
+    """Zero each box that one of higher objectness overlaps, whatever their classes."""
+    objectness = torch.tensor([each.objectness for each in detections])
+    one_group = torch.zeros(len(detections), dtype=torch.long)
+    kept = set(suppress(_corners(detections), objectness, one_group, nms).tolist())
+    for number, each in enumerate(detections):
+        if number not in kept:
+            each.objectness = 0
+            each.prob[:] = 0
+
+
+def _corners(detections: Sequence[DETECTION]) -> Tensor:
+    return to_corners(torch.tensor([each.bbox for each in detections]).reshape(-1, 4))
+
+
+def remove_negatives(
+    detections: Sequence[DETECTION], class_names: Sequence[str], count: int
+) -> list[Found]:
+    """An entry for each box and class whose score is not 0."""
+    return [
+        (class_names[class_id], float(each.prob[class_id]), (*each.bbox,))
+        for each in detections[:count]
+        for class_id in np.flatnonzero(each.prob).tolist()
+    ]
+
+
+def decode_detection(detections: Sequence[Found]) -> list[Found]:
+    """With each confidence in percent, as text."""
+    return [(str(name), str(round(score * 100, 2)), box) for name, score, box in detections]
+
+
 def detect_image(
-    network: Detector,
+    network: NETWORK,
     class_names: Sequence[str],
     image: IMAGE,
     thresh: float = 0.5,
     hier_thresh: float = 0.5,
     nms: float = 0.45,
 ) -> list[Found]:
-    """Least confident first. `hier_thresh` does nothing, in Darknet too."""
-    detector = copy.copy(network)
-    detector.thresh, detector.nms = thresh, nms or 1
-    found = detector(image.pixels, rgb=True)[::-1]
-    boxes = (found.relative * (found.size * 2)).tolist()
-    return [
-        (class_names[each.class_id], str(round(each.score * 100, 2)), tuple(box))
-        for each, box in zip(found, boxes, strict=True)
-    ]
+    """Least confident first. As in Darknet, it always stretches, and `hier_thresh` does nothing."""
+    own = NETWORK(network.engine, network.decoder)  # So that threads may share a network.
+    predict_image(own, image)
+    detections = get_network_boxes(own, image.w, image.h, thresh, hier_thresh, None, 0, None)
+    if nms:
+        do_nms_sort(detections, len(detections), len(class_names), nms)
+    found = remove_negatives(detections, class_names, len(detections))
+    return decode_detection(sorted(found, key=lambda entry: entry[1]))
 
 
 def free_image(image: IMAGE) -> None:
     """Python frees it."""
 
 
-def free_network_ptr(network: Detector) -> None:
+def free_detections(detections: Sequence[DETECTION], count: int) -> None:
+    """Python frees them."""
+
+
+def free_network_ptr(network: NETWORK) -> None:
     """Python frees it."""
 
 
-def bbox2points(bbox: Box) -> tuple[int, int, int, int]:
-    x, y, w, h = bbox
-    return round(x - w / 2), round(y - h / 2), round(x + w / 2), round(y + h / 2)
+def set_gpu(index: int) -> None:
+    """Choose the GPU for the networks that are loaded next, if there is one."""
+    if torch.cuda.is_available():
+        torch.cuda.set_device(index)
+
+
+def bbox2points(bbox: tuple[float, float, float, float]) -> tuple[int, int, int, int]:
+    """Left, top, right and bottom, in whole pixels."""
+    left, top, right, bottom = to_corners(np.array(bbox, float)).tolist()
+    return round(left), round(top), round(right), round(bottom)
 
 
 def draw_boxes(
     detections: Sequence[Found], image: np.ndarray, colors: Mapping[str, drawing.Colour]
 ) -> np.ndarray:
     """Draws in place, and returns the image."""
-    best_first = detections[::-1]
-    corners = np.array([bbox2points(box) for _, _, box in best_first]).reshape(-1, 4)
-    labels = [f"{name} [{float(confidence):.2f}]" for name, confidence, _ in best_first]
-    inks = [tuple(map(int, colors[name])) for name, _, _ in best_first]
-    return drawing.draw(image, corners, labels, inks)  # type: ignore[arg-type]
+    corners = []
+    labels = []
+    inks = []
+    numbers = {name: number for number, name in enumerate(colors)}
+    for name, confidence, box in reversed(detections):
+        score = f"[{float(confidence):.2f}]"
+        blue, green, red = map(int, colors[name])
+        corners.append(bbox2points(box))
+        labels.append(fonts.lettering(f"{name} {score}", f"class {numbers[name]} {score}"))
+        inks.append((blue, green, red))
+    return drawing.draw(image, np.reshape(corners, (-1, 4)), labels, inks)
 
 
 def print_detections(detections: Sequence[Found], coordinates: bool = False) -> None:
+    """In the binding's words, which call the centre the left and the top."""
     print("\nObjects:")
     for name, confidence, (x, y, w, h) in detections:
-        place = f"    (left_x: {x:.0f}   top_y:  {y:.0f}   width:   {w:.0f}   height:  {h:.0f})"
-        print(f"{name}: {confidence}%{place * coordinates}")
+        line = f"{name}: {confidence}%"
+        if coordinates:
+            line += f"    (left_x: {x:.0f}   top_y:  {y:.0f}   width:   {w:.0f}   height:  {h:.0f})"
+        print(line)

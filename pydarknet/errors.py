@@ -2,7 +2,11 @@
 
 import difflib
 import importlib
+import re
+import shlex
+import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from types import ModuleType
 
 
@@ -17,10 +21,21 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {spellings[nearest[0]]}?" if nearest else ""
 
 
-def first_few(lines: Sequence[str], shown: int = 5) -> str:
+def first_few(lines: Sequence[str], most: int = 5) -> str:
     """An indented list that ends in a count when it is long."""
-    rest = [f"and {len(lines) - shown:,} more"] if len(lines) > shown else []
-    return "".join(f"\n  {line}" for line in [*lines[:shown], *rest])
+    shown = list(lines[:most])
+    if len(lines) > most:
+        shown.append(f"and {len(lines) - most:,} more")
+    return "".join(f"\n  {line}" for line in shown)
+
+
+def quote(path: Path | str) -> str:
+    """An argument as the user's shell needs it, for a command that we print."""
+    text = path.as_posix() if isinstance(path, Path) else path
+    if sys.platform != "win32":
+        return shlex.quote(text)
+    # cmd.exe knows only double quotes, which no Windows file name can hold.
+    return text if re.fullmatch(r"[\w./:-]+", text) else f'"{text}"'
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
@@ -28,6 +43,6 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise DarknetError(
-            f"This needs {module}. In the pydarknet checkout, run: pip install '.[{extra}]'"
-        ) from error
+        command = f"pip install {quote(f'.[{extra}]')}"
+        message = f"This needs {module}. In the pydarknet checkout, run: {command}"
+        raise DarknetError(message) from error

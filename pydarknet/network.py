@@ -2,32 +2,39 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pydarknet.errors import DarknetError
-from pydarknet.model.graph import SizeLike
+from pydarknet.model import formats
+from pydarknet.model.graph import Graph, SizeLike
 from pydarknet.model.layers import Layer, Stored
 from pydarknet.model.weights import Weights
 from pydarknet.util import files
 from pydarknet.zoo.loading import Names, is_whole_model, load_weights
 
-Plan = list[tuple[int, Sequence[int], list[int]]]
-
 
 class Block(nn.Module):
     """The module of one cfg section. Its layer says what it holds and computes."""
 
-    def __init__(self, layer: Layer) -> None:
+    def __init__(self, layer: Layer, tensors: Mapping[str, np.ndarray]) -> None:
+        """It shares memory with its own among `tensors`."""
         super().__init__()
         self.layer = layer
         for name, part in layer.parts().items():
             setattr(self, name, part)
+        for stored in layer.stored():
+            values = torch.from_numpy(tensors[f"{layer.index}.{stored.name}"])
+            path, _, name = stored.name.rpartition(".")
+            module = self.get_submodule(path)
+            is_learned = isinstance(getattr(module, name), nn.Parameter)
+            setattr(module, name, nn.Parameter(values) if is_learned else values)
 
     def forward(self, *inputs: Tensor) -> Tensor:
         output = self.layer.forward(self, *inputs)
@@ -35,6 +42,15 @@ class Block(nn.Module):
 
     def extra_repr(self) -> str:
         return f"[{self.layer.kind}] {self.layer.describe()}".strip()
+
+
+class Step(NamedTuple):
+    """One module's turn in a forward pass."""
+
+    layer: int
+    sources: Sequence[int]
+    spent: list[int]
+    """The sources that nothing reads after this."""
 
 
 class ModuleGraph(nn.Module):
@@ -45,33 +61,56 @@ class ModuleGraph(nn.Module):
     ) -> None:
         super().__init__()
         self.blocks = nn.ModuleList(blocks)
-        self.sources, self.results = list(sources), list(results)
-        self._plan = self.plan(self.results)
+        self.sources = list(sources)
+        self.results = list(results)
+        self._steps = self.plan(self.results)
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        return self._run(images, self._plan, self.results)
+        return self._run(images, self._steps, self.results)
 
     def outputs(self, images: Tensor, layers: Sequence[int] | None = None) -> list[Tensor]:
         """The output of each section, or of the given ones, numbered as Darknet numbers them."""
         wanted = range(len(self.blocks)) if layers is None else layers
         return self._run(images, self.plan(wanted), wanted)
 
-    def plan(self, wanted: Iterable[int]) -> Plan:
-        """Each layer that `wanted` depends on, with its sources and those that it reads last."""
-        needed, steps = set(wanted), []
-        for index, sources in reversed(list(enumerate(self.sources))):
-            if index in needed:
-                steps.append((index, sources, list(set(sources) - needed)))
+    def plan(self, wanted: Iterable[int]) -> list[Step]:
+        """A step for each layer that `wanted` depends on."""
+        needed = set(wanted)
+        steps = []
+        for layer, sources in reversed(list(enumerate(self.sources))):
+            if layer in needed:
+                steps.append(Step(layer, sources, spent=list(set(sources) - needed)))
                 needed.update(sources)
         return steps[::-1]
 
-    def _run(self, images: Tensor, plan: Plan, wanted: Sequence[int]) -> list[Tensor]:
-        blocks, live = list(self.blocks), {-1: images}
-        for index, sources, spent in plan:
-            live[index] = blocks[index](*[live[source] for source in sources])
+    def _run(self, images: Tensor, steps: list[Step], wanted: Sequence[int]) -> list[Tensor]:
+        blocks = list(self.blocks)
+        live = {-1: images}
+        for layer, sources, spent in steps:
+            live[layer] = blocks[layer](*[live[source] for source in sources])
             for source in spent:
                 del live[source]
-        return [live[index] for index in wanted]
+        return [live[layer] for layer in wanted]
+
+
+class InputCheck:
+    """Refuses a batch that a graph cannot take. It remembers the sizes that have passed."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._sizes = {graph.size}
+
+    def __call__(self, images: Tensor) -> None:
+        channels = self._graph.image.channels
+        if images.ndim != 4 or images.shape[1] != channels or not images.is_floating_point():
+            raise DarknetError(
+                f"Expected floats in 0..1 of shape (images, {channels}, height, width), "
+                f"not {images.dtype} of shape {tuple(images.shape)}."
+            )
+        height, width = images.shape[2:]
+        if (width, height) not in self._sizes:
+            self._graph.resized((width, height))
+            self._sizes.add((width, height))
 
 
 class Network(ModuleGraph):
@@ -81,22 +120,22 @@ class Network(ModuleGraph):
     returns its final output, in a list of one.
     """
 
-    def __init__(self, model: Weights) -> None:
-        graph = model.graph
-        sources = [layer.sources for layer in graph.layers]
-        super().__init__(map(Block, graph.layers), sources, graph.results)
-        self.graph, self.names, self.seen = graph, model.names, model.seen
-        self._version_in_file = model.version
-        self._checked_sizes = {graph.size}
-        for key, stored in graph.stored().items():
-            given = model.tensors.get(key)
-            self._assign(key, _initial(stored) if given is None else torch.from_numpy(given))
+    def __init__(self, weights: Weights) -> None:
+        weights.require_whole()
+        graph = weights.graph
+        super().__init__(
+            blocks=[Block(layer, weights.tensors) for layer in graph.layers],
+            sources=[layer.sources for layer in graph.layers],
+            results=graph.results,
+        )
+        self.graph = graph
+        self.names = weights.names
+        self.seen = weights.seen
+        self._header_version = weights.version
+        self._check_input = InputCheck(graph)
         for layer in graph.layers:
             if layer.owner is not None:
-                sharer: Any = self.blocks[layer.index]
-                owner: Any = self.blocks[layer.owner]
-                sharer.conv.weight, sharer.conv.bias = owner.conv.weight, owner.conv.bias
-                sharer.norm = owner.norm
+                _share(self.blocks[layer.owner], self.blocks[layer.index])
 
     @classmethod
     def load(
@@ -110,54 +149,58 @@ class Network(ModuleGraph):
     ) -> Network:
         """From a cfg with or without weights, a .pt file or a catalogue name, in eval mode.
 
-        With `partial` the weights may be a backbone, and later layers start at random.
+        Args:
+            model: A cfg, a .pt file or a catalogue name.
+            weights: The cfg's weights. Without them, every layer starts at random.
+            names: The class names, or a file of them.
+            size: The input size, in place of the cfg's.
+            partial: Let the weights be a backbone. Later layers then start at random.
         """
         partial = partial or (weights is None and not is_whole_model(model))
-        return cls(load_weights(model, weights, names=names, size=size, partial=partial)).eval()
+        loaded = load_weights(model, weights, names=names, size=size, partial=partial)
+        return cls(initialized(loaded)).eval()
 
     def weights(self) -> Weights:
-        """The current values. On the CPU they share memory with the network."""
+        """The current values. On the CPU they may share memory with the network."""
         state = self.blocks.state_dict()
         tensors = {
             key: state[key].float().contiguous().cpu().numpy() for key in self.graph.stored()
         }
-        return Weights(self.graph, tensors, self.names, self.seen, self._version_in_file)
+        return Weights(self.graph, tensors, self.names, self.seen, self._header_version)
 
     def save(self, path: files.PathLike, layers: int | None = None) -> None:
         """Write a .pt or .weights file, or a backbone of the first `layers` layers."""
-        model = self.weights()
-        (model if layers is None else model.backbone(layers)).save(path)
+        weights = self.weights()
+        formats.save(weights if layers is None else weights.backbone(layers), path)
 
     def copy(self) -> Network:
         """An independent network on the CPU with the same values."""
-        model = self.weights()
-        tensors = {key: values.copy() for key, values in model.tensors.items()}
-        return Network(dataclasses.replace(model, tensors=tensors)).train(self.training)
+        return Network(self.weights().copy()).train(self.training)
 
-    def _run(self, images: Tensor, plan: Plan, wanted: Sequence[int]) -> list[Tensor]:
+    def _run(self, images: Tensor, steps: list[Step], wanted: Sequence[int]) -> list[Tensor]:
         if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
-            self.check_input(images)
-        return super()._run(images, plan, wanted)
-
-    def check_input(self, images: Tensor) -> None:
-        channels = self.graph.image.channels
-        if images.ndim != 4 or images.shape[1] != channels or not images.is_floating_point():
-            raise DarknetError(
-                f"Expected floats in 0..1 of shape (images, {channels}, height, width), "
-                f"not {images.dtype} of shape {tuple(images.shape)}."
-            )
-        if (size := (images.shape[3], images.shape[2])) not in self._checked_sizes:
-            self._checked_sizes.add(self.graph.resized(size).size)
-
-    def _assign(self, key: str, values: Tensor) -> None:
-        path, _, name = key.rpartition(".")
-        module = self.blocks.get_submodule(path)
-        is_learned = isinstance(getattr(module, name), nn.Parameter)
-        setattr(module, name, nn.Parameter(values) if is_learned else values)
+            self._check_input(images)
+        return super()._run(images, steps, wanted)
 
 
-def _initial(stored: Stored) -> Tensor:
+def _share(owner: Any, sharer: Any) -> None:
+    sharer.conv.weight = owner.conv.weight
+    sharer.conv.bias = owner.conv.bias
+    sharer.norm = owner.norm
+
+
+def initialized(weights: Weights, generator: torch.Generator | None = None) -> Weights:
+    """With Darknet's starting values in place of the tensors that are missing."""
+    tensors = {
+        key: weights.tensors[key] if key in weights.tensors else _initial(stored, generator)
+        for key, stored in weights.graph.stored().items()
+    }
+    return replace(weights, tensors=tensors)
+
+
+def _initial(stored: Stored, generator: torch.Generator | None) -> np.ndarray:
     if stored.fill is not None:
-        return torch.full(stored.shape, float(stored.fill))
+        return np.full(stored.shape, stored.fill, np.float32)
     bound = math.sqrt(2 / math.prod(stored.shape[1:]))
-    return torch.empty(stored.shape).uniform_(-bound, bound)
+    values = torch.empty(stored.shape, dtype=torch.float32, device="cpu")
+    return values.uniform_(-bound, bound, generator=generator).numpy()

@@ -17,7 +17,8 @@ from pydarknet.model.graph import Graph
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
 REFERENCE = SHARED / "reference"
-SHAPES, SHAPES_PICTURE = ROOT / "examples/shapes.pt", ROOT / "examples/shapes.jpg"
+SHAPES = ROOT / "examples/shapes.pt"
+SHAPES_PICTURE = ROOT / "examples/shapes.jpg"
 RESAVED = {
     "CRLF": lambda text: text.replace("\n", "\r\n"),
     "CR": lambda text: text.replace("\n", "\r"),
@@ -32,6 +33,13 @@ def pytest_xdist_setupnodes():
     os.environ["OMP_NUM_THREADS"] = "1"  # The workers already fill the cores.
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    return request.param
+
+
 @pytest.fixture
 def threads(request):
     earlier = torch.get_num_threads()
@@ -40,12 +48,29 @@ def threads(request):
     torch.set_num_threads(earlier)
 
 
+def lacking(reason):
+    """Skip a test, except in CI, which must have everything."""
+    stop = pytest.fail if os.environ.get("CI") else pytest.skip
+    stop(reason)
+
+
 @pytest.fixture(scope="session")
 def shared():
     if not SHARED.is_dir():
-        stop = pytest.fail if os.environ.get("CI") else pytest.skip
-        stop("needs the reference material in ../shared")
+        lacking("needs the reference material in ../shared")
     return SHARED
+
+
+@pytest.fixture(scope="session")
+def kernels():
+    from pydarknet.runtime.cpu import onednn
+    from pydarknet.runtime.cpu.kernels import load_kernels
+
+    if not onednn.is_x86():
+        pytest.skip("needs an x86 CPU")
+    if not (onednn.available() and load_kernels()):
+        lacking("needs oneDNN's operators and Numba's OpenMP")
+    return load_kernels()
 
 
 def references(pattern):
@@ -98,7 +123,8 @@ def shapes(tmp_path):
     """The bundled model as a cfg and weights, with its names beside them."""
     from pydarknet.export.convert import convert
 
-    convert(SHAPES, None, weights := tmp_path / "model/shapes.weights")
+    weights = tmp_path / "model/shapes.weights"
+    convert(SHAPES, None, weights)
     return weights.with_suffix(".cfg"), weights
 
 
@@ -127,10 +153,10 @@ def run_python(*arguments, status=0, **settings):
 
 
 @pytest.fixture(autouse=True)
-def scratch_directory(tmp_path, monkeypatch):
+def scratch_directory(tmp_path, tmp_path_factory, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYDARKNET_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("PYDARKNET_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.setenv("PYDARKNET_MIRROR", (tmp_path / "no-mirror").as_uri())
 
 
@@ -165,7 +191,8 @@ def random_network(graph, seed=0):
     from pydarknet.model.weights import Weights
     from pydarknet.network import Network
 
-    random, tensors = np.random.default_rng(seed), {}
+    random = np.random.default_rng(seed)
+    tensors = {}
     for key, stored in graph.stored().items():
         spread = 0.3 if stored.fill is not None else (3 / np.prod(stored.shape[1:])) ** 0.5
         values = (stored.fill or 0) + random.uniform(-spread, spread, stored.shape)
@@ -175,7 +202,8 @@ def random_network(graph, seed=0):
 
 def write_video(name, frames, rate=25):
     """The bundled picture, sliding to the right."""
-    picture, codec = cv2.imread(str(SHAPES_PICTURE)), "MJPG" if name.endswith(".avi") else "mp4v"
+    picture = cv2.imread(str(SHAPES_PICTURE))
+    codec = "MJPG" if name.endswith(".avi") else "mp4v"
     writer = cv2.VideoWriter(name, cv2.VideoWriter.fourcc(*codec), rate, picture.shape[1::-1])
     for number in range(frames):
         writer.write(np.roll(picture, number, 1))

@@ -16,12 +16,15 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from pydarknet import DarknetError
-from pydarknet.data import labels
-from pydarknet.data.datafile import DataFile
+from pydarknet.data.formats import labels
+from pydarknet.data.formats.data_file import DataFile
+from pydarknet.data.samples import Findings
+from pydarknet.model import formats
 from pydarknet.model.cfg import Cfg
+from pydarknet.model.formats.darknet_weights import WeightsFile
+from pydarknet.model.formats.pt import read_pt
 from pydarknet.model.layers import SECTIONS
 from pydarknet.model.layers.activations import ACTIVATIONS
-from pydarknet.model.weights import WeightsFile, read_pt
 from pydarknet.runtime.engine import Engine
 from pydarknet.zoo.loading import load_graph
 from pydarknet.zoo.writer import section_text
@@ -96,7 +99,8 @@ def test_parse_write_parse_is_stable(data):
 @given(mutated(bytes([0] * 4 + [2] + [0] * 15) + np.ones(21, "<f4").tobytes()))
 def test_mutated_weights(data):
     with suppress(DarknetError):
-        WeightsFile(data).read(graph_of("[conv] filters=3 batch_normalize=1")).save("a.weights")
+        weights = WeightsFile(data).read(graph_of("[conv] filters=3 batch_normalize=1"))
+        formats.save(weights, "a.weights")
         assert Path("a.weights").read_bytes() == data
 
 
@@ -123,7 +127,7 @@ def test_mutated_data_file(data):
 @given(mutated(b"0 0.5 0.5 0.2 0.1\n1 0.25 0.75 0.5 0.5\n"))
 def test_mutated_labels(data):
     Path("a.txt").write_bytes(data)
-    rows = labels.read(Path("a.txt"), 2).rows
+    rows = labels.read(Path("a.txt"), 2, Findings())
     assert np.isfinite(rows).all() and set(rows[:, 0]) <= {0, 1} and (rows[:, 3:] > 0).all()
 
 
@@ -182,7 +186,8 @@ LAYERS = st.one_of(
     st.integers(1, 2),
 )
 def test_random_graph(sections, size, batch):
-    net, text = "width={} height={} channels=16".format(*size), "[empty]"
+    net = "width={} height={} channels=16".format(*size)
+    text = "[empty]"
     for candidate in sections:
         with suppress(DarknetError):
             text += candidate.replace("[", " [") * (

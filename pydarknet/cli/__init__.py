@@ -12,9 +12,11 @@ from typing import NoReturn
 import click
 
 from pydarknet import __version__
-from pydarknet.cli import accuracy, datasets, legacy, models, running, training
-from pydarknet.cli.console import Messages
+from pydarknet.cli import accuracy, datasets, legacy, legacy_flags, models, running, training
+from pydarknet.cli.console import Messages, is_leader
 from pydarknet.errors import DarknetError
+
+_INTERRUPTED = 130
 
 
 @click.group(
@@ -33,6 +35,7 @@ from pydarknet.errors import DarknetError
         models.download,
         legacy.detector,
         legacy.partial,
+        legacy.darknet_detect,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
@@ -40,28 +43,39 @@ from pydarknet.errors import DarknetError
 def pydarknet() -> None:
     """Darknet's own .cfg and .weights files in PyTorch.
 
-    A MODEL is CFG WEIGHTS, or a .pt file, or a catalogue name such as yolov4.
+    A MODEL is CFG WEIGHTS, or a .pt file, or a catalogue name such as yolov4. DATA is a .data
+    file, a data.yaml, a COCO .json, or a folder with any of those, with VOC XML or with labels.
     """
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    # Searching all of torch's objects for garbage is slow, while importing and at exit.
-    gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
-    log = logging.getLogger("pydarknet")
-    log.handlers = [Messages()]
-    log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
-    warnings.filterwarnings("ignore", module="PIL")  # Damaged images get our own message.
-    if hasattr(sys.stdout, "reconfigure"):  # A name that the terminal cannot show is no error.
-        sys.stdout.reconfigure(errors="backslashreplace")
+    """Run a command line, and exit."""
+    _set_up_process()
+    # Given a list, click does not expand wildcards on Windows, so they work as they do elsewhere.
+    arguments = legacy_flags.rearranged(sys.argv[1:] if arguments is None else arguments)
     try:
         status = pydarknet.main(arguments, "pydarknet", standalone_mode=False)
     except click.ClickException as error:
         error.show()
         status = error.exit_code
     except click.Abort:
-        status = 130
+        status = _INTERRUPTED
     except (DarknetError, OSError, MemoryError) as error:
-        log.error(str(error) or "There is not enough memory.")
+        logging.getLogger("pydarknet").error(str(error) or "There is not enough memory.")
         status = 1
     sys.exit(status)
+
+
+def _set_up_process() -> None:
+    """The settings that a library must leave to its caller."""
+    # Searching all of torch's objects for garbage is slow, while importing and at exit.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
+    log = logging.getLogger("pydarknet")
+    log.handlers = [Messages()]
+    log.setLevel(logging.INFO if is_leader() else logging.ERROR)
+    # Damaged images get our own message.
+    os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
+    warnings.filterwarnings("ignore", module="PIL")
+    if hasattr(sys.stdout, "reconfigure"):  # A name that the terminal cannot show is no error.
+        sys.stdout.reconfigure(errors="backslashreplace")

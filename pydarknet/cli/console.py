@@ -1,6 +1,7 @@
 """Messages on standard error, and tables on standard output."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -9,9 +10,18 @@ from rich.cells import cell_len
 
 
 class Messages(logging.Handler):
+    """Prints log records, with their level if they are warnings or errors."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = f"{record.levelname.capitalize()}: " * (record.levelno > logging.INFO)
-        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+        message = record.getMessage()
+        if record.levelno > logging.INFO:
+            message = f"{record.levelname.capitalize()}: {message}"
+        print(message, file=sys.stderr, flush=True)
+
+
+def is_leader() -> bool:
+    """Whether this process speaks. Under torchrun, only the first does."""
+    return os.environ.get("RANK", "0") == "0"
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -22,7 +32,8 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     lines = [[header.lstrip("<") for header in headers], *(list(map(str, row)) for row in rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     for number, line in enumerate(lines):
-        gaps = (" " * (width - cell_len(text)) for text, width in zip(line, widths, strict=True))
-        cells = zip(headers, line, gaps, strict=True)
-        padded = "  ".join(text + gap if h[:1] == "<" else gap + text for h, text, gap in cells)
-        click.secho(padded.rstrip(), bold=number == 0)
+        cells = []
+        for header, text, width in zip(headers, line, widths, strict=True):
+            gap = " " * (width - cell_len(text))
+            cells.append(text + gap if header.startswith("<") else gap + text)
+        click.secho("  ".join(cells).rstrip(), bold=number == 0)

@@ -1,13 +1,20 @@
 """check and anchors."""
 
+from __future__ import annotations
+
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from pydarknet.cli import options
 from pydarknet.cli.console import table
 from pydarknet.errors import DarknetError
-from pydarknet.util import files
+from pydarknet.util import writing
+
+if TYPE_CHECKING:
+    from pydarknet.data.survey import Survey
+    from pydarknet.model.levels import Levels
 
 _PERCENTILES = {"least": 0, "5%": 5, "median": 50, "95%": 95, "most": 100}
 
@@ -15,40 +22,49 @@ _PERCENTILES = {"least": 0, "5%": 5, "median": 50, "95%": 95, "most": 100}
 @click.command()
 @click.argument("data")
 @click.argument("cfg", required=False)
-def check(data: str, cfg: str | None) -> None:
+@click.option("--json", metavar="FILE", help="The counts and the problems. - is standard output.")
+@options.levels
+def check(data: str, cfg: str | None, json: str | None, levels: Levels | None) -> None:
     """Report what is in a data set, and everything that is wrong with it."""
-    import numpy as np
-
-    from pydarknet.data.datafile import DataFile
+    from pydarknet.data.dataset import Dataset
     from pydarknet.data.survey import Survey
     from pydarknet.zoo.loading import load_graph
 
-    survey = Survey.of(DataFile(data), load_graph(cfg, training=True) if cfg else None)
-    splits, counts = survey.splits, [survey.counts(key) for key in survey.splits]
-    rows = [[n, name, *(c[n] for c in counts)] for n, name in enumerate(survey.names)]
-    totals = [
-        ["", "all boxes", *map(sum, counts)],
-        ["", "images", *(len(d.samples) for d in splits.values())],
-    ]
-    table(["", "<class", *splits], rows + totals)
-    sizes = [s.labels[:, 3:] * s.size for dataset in splits.values() for s in dataset.samples]
-    if sum(map(len, sizes)):
-        spread = np.percentile(np.vstack(sizes), list(_PERCENTILES.values()), 0).T
-        click.echo()
-        table(
-            ["<box, in pixels", *_PERCENTILES],
-            [
-                [side, *(f"{x:.0f}" for x in row)]
-                for side, row in zip(["width", "height"], spread, strict=True)
-            ],
-        )
-    click.echo()
-    for kind, lines in {"Note": survey.notes, "Problem": survey.problems}.items():
-        for line in dict.fromkeys(lines):
-            click.echo(f"{kind}: {line}")
+    graph = load_graph(cfg, training=True) if cfg else None
+    dataset = Dataset(data, levels=levels)
+    if graph:
+        dataset.fallback_classes = graph.classes
+        dataset.levels = levels or graph.net.levels
+    writing.check_json_output(json, cfg, *dataset.reader.own_files())
+    survey = Survey(dataset, graph)
+    if json:
+        writing.write_json(json, survey.as_json())
+    if json != "-":
+        _print(survey)
     if survey.problems:
-        raise DarknetError(f"{data} needs mending. Problems: {len(set(survey.problems)):,}.")
-    click.echo("No problems.")
+        raise DarknetError(f"{data} needs mending. Problems: {len(survey.problems):,}.")
+
+
+def _print(survey: Survey) -> None:
+    import numpy as np
+
+    counts = [survey.counts(split) for split in survey.splits]
+    rows = [[n, name, *(each[n] for each in counts)] for n, name in enumerate(survey.names)]
+    rows.append(["", "all boxes", *map(sum, counts)])
+    rows.append(["", "images", *map(len, survey.splits.values())])
+    table(["", "<class", *survey.splits], rows)
+    sizes = survey.box_sizes()
+    if len(sizes):
+        widths, heights = np.percentile(sizes, list(_PERCENTILES.values()), 0).round().astype(int).T
+        click.echo()
+        table(["<box, in pixels", *_PERCENTILES], [["width", *widths], ["height", *heights]])
+    click.echo()
+    for note in survey.notes:
+        click.echo(f"Note: {note}")
+    for problem in survey.problems:
+        click.echo(f"Problem: {problem}")
+    if not survey.problems:
+        click.echo("No problems.")
 
 
 @click.command()
@@ -57,6 +73,7 @@ def check(data: str, cfg: str | None) -> None:
 @click.option("--count", type=options.COUNT, help="[default: the cfg's, or 9]")
 @click.option("--size", metavar="WxH", help="[default: the cfg's, or 416]")
 @click.option("--letterbox/--no-letterbox", default=None, help="[default: the cfg's]")
+@options.levels
 @click.option("--seeding", type=click.Choice(["k-means++", "plain"]), default="k-means++")
 @click.option("--restarts", type=click.IntRange(1, 1000), default=10, show_default=True)
 @click.option("--seed", type=click.IntRange(0, 2**32), default=0, show_default=True)
@@ -69,6 +86,7 @@ def anchors(
     count: int | None,
     size: str | None,
     letterbox: bool | None,
+    levels: Levels | None,
     seeding: str,
     restarts: int,
     seed: int,
@@ -76,9 +94,9 @@ def anchors(
     plot: Path | None,
     write: bool,
 ) -> None:
-    """Cluster the boxes of DATA's train list, and compare with CFG's anchors."""
+    """Cluster the boxes of DATA's training images, and compare with CFG's anchors."""
     from pydarknet.data import anchors as fitting
-    from pydarknet.data.datafile import DataFile
+    from pydarknet.data.dataset import Dataset
     from pydarknet.model.cfg import format_value
     from pydarknet.model.editing import with_anchors
     from pydarknet.model.graph import format_size, parse_size
@@ -86,26 +104,32 @@ def anchors(
 
     if write and not (cfg and Path(cfg).suffix == ".cfg"):
         raise click.UsageError("--write needs a .cfg file as CFG.")
-    graph = load_graph(cfg).resized(size) if cfg else None
-    if graph and not graph.heads:
-        raise DarknetError(f"{cfg} is a classifier, and has no anchors.")
-    sides = graph.size if graph else parse_size(size or 416)
-    letterbox = bool(graph and graph.net.letter_box) if letterbox is None else letterbox
-    extents = fitting.training_extents(DataFile(data), sides, letterbox)
-    count = count or (sum(graph.anchors_per_head) if graph else 9)
-    fitted = fitting.cluster(extents, count, seed, restarts, seeding == "k-means++")
-    sets = {"fitted": fitting.stretch(fitted, stretch) if stretch else fitted}
-    sets |= {"current": graph.anchors} if graph else {}
+    graph = load_graph(cfg) if cfg else None
+    sets = {}
+    sides = parse_size(size or 416)
+    if graph:
+        if not graph.heads:
+            raise DarknetError(f"{cfg} is a classifier, and has no anchors.")
+        graph = graph.resized(size)
+        sets["current"] = graph.anchors
+        sides = graph.size
+        count = count or sum(graph.anchors_per_head)
+        levels = levels or graph.net.levels
+        letterbox = graph.net.letter_box if letterbox is None else letterbox
+
+    extents = fitting.training_extents(Dataset(data, levels=levels), sides, bool(letterbox))
+    fitted = fitting.cluster(extents, count or 9, seed, restarts, plus_plus=seeding == "k-means++")
+    if stretch:
+        fitted = fitting.stretch(fitted, stretch)
+    compared = {"fitted": fitted, **sets}
+    rows = []
+    for name, each in compared.items():
+        mean_iou, recall = fitting.quality(extents, each)
+        rows.append([name, f"{mean_iou:.2%}", f"{recall:.2%}", format_value(each)])
     click.echo(f"{len(extents):,} boxes at {format_size(sides)}\n")
-    table(
-        ["<", "mean IoU", "recall", "<anchors"],
-        [
-            [name, *(f"{x:.2%}" for x in fitting.quality(extents, each)), format_value(each)]
-            for name, each in sets.items()
-        ],
-    )
+    table(["<", "mean IoU", "recall", "<anchors"], rows)
     if plot:
-        fitting.plot(extents, sets, plot)
+        fitting.plot(extents, compared, plot)
     if write and cfg and graph:
-        files.write_text(cfg, with_anchors(graph, sets["fitted"]).text)
+        writing.write_text(cfg, with_anchors(graph, fitted).cfg.text)
         click.echo(f"Wrote the anchors to {cfg}", err=True)

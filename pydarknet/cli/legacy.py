@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import logging
 import os
-import re
 import subprocess
 import sys
 import time
@@ -16,9 +15,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from pydarknet.cli import options, running, training, transcript
-from pydarknet.errors import DarknetError
-from pydarknet.util import files
+from pydarknet.cli import jobs, options, training, transcript
+from pydarknet.cli.legacy_flags import DARKNET_DETECT, Command
+from pydarknet.util import writing
 
 if TYPE_CHECKING:
     from pydarknet.inference.detections import Detections
@@ -27,39 +26,27 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-class Command(click.Command):
-    """Names a flag that it lacks. click would take `-json_port` for `-j`, `-s` and so on."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        known = {flag for parameter in self.get_params(ctx) for flag in parameter.opts}
-        if unknown := [arg for arg in args if re.match("-+[a-zA-Z]", arg) and arg not in known]:
-            raise DarknetError(
-                f"`{self.name}` has no equivalent of {', '.join(unknown)}. Remove it, and any "
-                "value after it."
-            )
-        return super().parse_args(ctx, args)
-
-
 @click.group()
 def detector() -> None:
     """Darknet's `detector` commands, with its flags and its output."""
 
 
 detector.command_class = Command
-_model = options.together(*map(click.argument, ["data", "cfg", "weights"]))
-_gpu = click.option("-i", "-gpus", "gpus", type=options.whole_numbers, help="GPU numbers.")
-_windowless = click.option("-dont_show", is_flag=True, expose_value=False, help="Always so.")
+_model = options.together(click.argument("data"), click.argument("cfg"), click.argument("weights"))
+_gpus = click.option("-i", "-gpus", "gpus", type=options.whole_numbers, help="GPU numbers.")
 _letter_box = click.option("-letter_box", is_flag=True)
 _thresh = click.option("-thresh", type=options.FRACTION, default=0.25)
 _detecting = options.together(
-    _model,
     click.argument("source", required=False),
-    _thresh,
     _letter_box,
-    _gpu,
+    _gpus,
     click.option("-dont_show", is_flag=True),
     click.option("-ext_output", is_flag=True),
-    click.option("-out", metavar="FILE"),
+    click.option("-out", "-json_file_output", "out", metavar="FILE", help="Write JSON."),
+)
+_labelling = options.together(
+    click.option("-save_labels", is_flag=True, help="Write each image's label file."),
+    click.option("-overwrite", is_flag=True, help="Let -save_labels replace label files."),
 )
 
 
@@ -68,154 +55,205 @@ def _device(gpus: list[int] | None) -> str | None:
 
     if not gpus:
         return None
-    if gpus[0] >= 0 and not torch.cuda.is_available():
+    if gpus[0] < 0:
+        return "cpu"
+    if not torch.cuda.is_available():
         log.warning("There is no CUDA device, so -i and -gpus do nothing.")
         return None
-    return "cpu" if gpus[0] < 0 else f"cuda:{gpus[0]}"
+    return f"cuda:{gpus[0]}"
 
 
-def _settings(data: str, thresh: float, letter_box: bool, gpus: list[int] | None) -> dict[str, Any]:
-    from pydarknet.data.datafile import DataFile
+def _settings(data: str | None, letter_box: bool, gpus: list[int] | None) -> dict[str, Any]:
+    """As in Darknet, the .data file names the model's classes."""
+    from pydarknet.data.formats import reader_for
 
-    names, letterbox = DataFile(data).names(), letter_box or None
-    return {"names": names, "thresh": thresh, "letterbox": letterbox, "device": _device(gpus)}
+    return {
+        "names": reader_for(data).names() if data else None,
+        "letterbox": letter_box or None,
+        "device": _device(gpus),
+    }
 
 
 def _sinks(stack: ExitStack, out: str | None, dont_show: bool) -> list[Sink]:
     from pydarknet.inference import outputs
 
     sinks = [stack.enter_context(outputs.json_file(out))] if out else []
-    if not dont_show and (obstacle := outputs.window_obstacle()):
-        log.warning(f"Nothing is shown: {obstacle}")
-    elif not dont_show:
-        sinks.append(outputs.show)
-    return sinks
+    if dont_show:
+        return sinks
+    if reason := outputs.why_no_window():
+        log.warning(f"Nothing is shown: {reason}")
+        return sinks
+    return [*sinks, outputs.show]
 
 
 def _prompted_paths() -> Iterator[str]:
     while True:
         click.echo(transcript.PROMPT, nl=False)
-        if not (line := sys.stdin.readline()):
+        line = sys.stdin.readline()
+        if not line:
             return
         if path := line.strip().lstrip("\ufeff"):
             yield path if os.path.exists(path) else path.replace("\\", "/")
 
 
 @detector.command()
+@_model
+@_thresh
 @_detecting
-@click.option("-save_labels", is_flag=True, help="Write each image's label file.")
-@click.option("-overwrite", is_flag=True, help="Let -save_labels replace label files.")
+@_labelling
 def test(
+    data: str | None,
     cfg: str,
     weights: str,
     source: str | None,
+    thresh: float,
+    letter_box: bool,
+    gpus: list[int] | None,
     dont_show: bool,
     ext_output: bool,
     out: str | None,
     save_labels: bool,
     overwrite: bool,
-    **flags: Any,
 ) -> None:
     """Detect in one image, or in the paths on standard input."""
-    from pydarknet.data.labels import candidates
+    from pydarknet.data.formats.labels import candidates
     from pydarknet.inference import outputs
     from pydarknet.inference.detector import Detector
 
-    files.refuse_overwriting(out, cfg, weights, source, flags["data"])
-    model = Detector.load(cfg, weights, brief=bool(source), **_settings(**flags))
-    failures = running.Failures()
+    writing.check_json_output(out, data, cfg, weights, source)
+    settings = _settings(data, letter_box, gpus)
+    model = Detector.load(cfg, weights, thresh=thresh, brief=bool(source), **settings)
+    failures = jobs.Failures()
     with ExitStack() as stack:
         sinks = _sinks(stack, out, dont_show)
         for path in [source] if source else _prompted_paths():
             with failures.reported():
-                start, found = time.perf_counter(), outputs.shown(model(path))
-                click.echo(
-                    f"{transcript.heads(model.graph)}{path}: Predicted in "
-                    f"{1000 * (time.perf_counter() - start):f} milli-seconds.\n"
-                    f"{transcript.objects(found, ext_output)}",
-                    nl=False,
-                )
+                start = time.perf_counter()
+                found = outputs.shown(model(path))
+                milliseconds = 1000 * (time.perf_counter() - start)
+                click.echo(transcript.heads(model.graph), nl=False)
+                click.echo(f"{path}: Predicted in {milliseconds:f} milli-seconds.")
+                click.echo(transcript.objects(found, ext_output), nl=False)
                 for sink in sinks:
                     sink(found)
-                found.save("predictions.jpg")
                 if save_labels:
                     places = candidates(Path(path))
-                    label = next(filter(Path.exists, places), places[0])
-                    outputs.write_labels(found, label, overwrite)
+                    label_file = next(filter(Path.exists, places), places[0])
+                    outputs.write_labels(found, label_file, overwrite)
+                found.save("predictions.jpg")
     failures.exit_if_any()
 
 
+@click.command(DARKNET_DETECT, cls=Command, hidden=True)
+@click.argument("cfg")
+@click.argument("weights")
+@click.option("-thresh", type=options.FRACTION, default=0.24)
+@_detecting
+@_labelling
+@click.pass_context
+def darknet_detect(context: click.Context, **arguments: Any) -> None:
+    """Darknet's `detect`, which is `detector test` with cfg/coco.data."""
+    data = "cfg/coco.data"
+    context.invoke(test, data=data if os.path.exists(data) else None, **arguments)
+
+
 @detector.command()
+@_model
+@_thresh
 @_detecting
 @click.option("-c", "camera", type=click.IntRange(0), default=0, help="Used without a SOURCE.")
 @click.option("-out_filename", type=Path, help="Save the video.")
 def demo(
+    data: str,
     cfg: str,
     weights: str,
     source: str | None,
+    thresh: float,
+    letter_box: bool,
+    gpus: list[int] | None,
     dont_show: bool,
     ext_output: bool,
     out: str | None,
     camera: int,
     out_filename: Path | None,
-    **flags: Any,
 ) -> None:
     """Detect in a video, a stream or a camera."""
-    from pydarknet.inference import outputs
+    from pydarknet.inference.detector import Detector
+    from pydarknet.inference.pictures import Pictures
     from pydarknet.media.sources import expand
 
-    files.refuse_overwriting(out, cfg, weights, source, flags["data"])
-    inputs, failures = expand(source or camera), running.Failures()
-    model = running.load_for(inputs, cfg, weights, **_settings(**flags))
-    start = previous = time.perf_counter()
+    writing.check_json_output(out, data, cfg, weights, source)
+    inputs = expand(source or camera)
+    settings = _settings(data, letter_box, gpus)
+    model = Detector.load(cfg, weights, thresh=thresh, brief=jobs.is_brief(inputs), **settings)
+    failures = jobs.Failures()
+    start = time.perf_counter()
+    previous = start
     numbers = itertools.count(1)
 
     def report(found: Detections) -> None:
         nonlocal previous
-        now, objects = time.perf_counter(), transcript.objects(found, ext_output)
-        rate, average, previous = 1 / (now - previous), next(numbers) / (now - start), now
+        now = time.perf_counter()
+        rate = 1 / (now - previous)
+        average = next(numbers) / (now - start)
+        previous = now
+        objects = transcript.objects(found, ext_output)
         print(f"Objects:\n\n{objects}\nFPS:{rate:.1f} \t AVG_FPS:{average:.1f}", flush=True)
 
     with ExitStack() as stack:
         sinks = [report, *_sinks(stack, out, dont_show)]
         if out_filename:
-            sinks.append(stack.enter_context(closing(outputs.Pictures(out_filename, inputs))))
-        running.feed(model, inputs, sinks, failures)
+            pictures = Pictures(out_filename, inputs, failures.report)
+            sinks.append(stack.enter_context(closing(pictures)))
+        jobs.feed(model, inputs, sinks, failures)
     failures.exit_if_any()
 
 
 @detector.command()
-@options.together(click.argument("data"), click.argument("cfg"), _gpu, _windowless)
+@click.argument("data")
+@click.argument("cfg")
 @click.argument("weights", required=False)
-@click.option("-map", is_flag=True, expose_value=False, help="Always so, with a valid list.")
+@_gpus
 @click.option("-clear", is_flag=True)
 def train(data: str, cfg: str, weights: str | None, gpus: list[int] | None, clear: bool) -> None:
-    """As `pydarknet train`. Several GPUs share the cfg's batch."""
-    device, arguments = _device(gpus), [data, cfg, *filter(None, [weights]), *["--clear"] * clear]
-    if not (gpus and device and len(gpus) > 1):
-        chosen = ["--device", device] if device else []
-        return training.train.main(arguments + chosen, standalone_mode=False)
-    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={len(gpus)}"]
-    command = [sys.executable, *launcher, "-m", "pydarknet", "train", *arguments]
-    visible = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, gpus))}
-    raise click.exceptions.Exit(subprocess.call(command, env=os.environ | visible))
+    """As `pydarknet train`, which always measures mAP. Several GPUs share the cfg's batch."""
+    arguments = [data, cfg]
+    if weights:
+        arguments.append(weights)
+    if clear:
+        arguments.append("--clear")
+    device = _device(gpus)
+    if gpus and device and len(gpus) > 1:
+        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={len(gpus)}"]
+        command = [sys.executable, *launcher, "-m", "pydarknet", "train", *arguments]
+        visible = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, gpus))}
+        raise click.exceptions.Exit(subprocess.call(command, env=os.environ | visible))
+    if device:
+        arguments += ["--device", device]
+    training.train.main(arguments, standalone_mode=False)
 
 
 @detector.command("map")
-@options.together(_model, _thresh, _letter_box, _gpu, _windowless)
-@click.option("-iou_thresh", type=options.FRACTION, default=0.5)
+@_model
+@_thresh
+@_letter_box
+@_gpus
+@click.option("-iou_thresh", "iou", type=options.FRACTION, default=0.5)
 @click.option("-points", type=int, default=0)
-def map_(cfg: str, weights: str, iou_thresh: float, points: int, **flags: Any) -> None:
+def map_(
+    data: str, cfg: str, weights: str, letter_box: bool, gpus: list[int] | None, **measure: Any
+) -> None:
     """As `pydarknet map`."""
     from pydarknet.evaluation.evaluate import evaluate
 
-    settings = _settings(**flags)
-    report = evaluate(flags["data"], cfg, weights, iou=iou_thresh, points=points, **settings)
+    report = evaluate(data, cfg, weights, **measure, **_settings(data, letter_box, gpus))
     click.echo(transcript.accuracy(report))
 
 
 @detector.command()
-@options.together(_model, _letter_box, _gpu, _windowless)
+@_model
+@_letter_box
+@_gpus
 @click.option("-out", "prefix", help="How the files' names start.")
 def valid(
     data: str, cfg: str, weights: str, letter_box: bool, gpus: list[int] | None, prefix: str | None
@@ -223,12 +261,11 @@ def valid(
     """As `pydarknet valid`."""
     from pydarknet.evaluation.submission import write_submission
 
-    letterbox = letter_box or None
-    write_submission(data, cfg, weights, prefix=prefix, letterbox=letterbox, device=_device(gpus))
+    write_submission(data, cfg, weights, prefix=prefix, **_settings(data, letter_box, gpus))
 
 
 @detector.command("calc_anchors")
-@options.together(click.argument("data"), _windowless)
+@click.argument("data")
 @click.option("-num_of_clusters", type=options.COUNT, default=5)
 @click.option("-width", type=options.COUNT, required=True)
 @click.option("-height", type=options.COUNT, required=True)
@@ -237,28 +274,33 @@ def calc_anchors(data: str, num_of_clusters: int, width: int, height: int) -> No
     import numpy as np
 
     from pydarknet.data import anchors
-    from pydarknet.data.datafile import DataFile
     from pydarknet.data.dataset import Dataset
+    from pydarknet.data.samples import all_labels
 
-    data_file = DataFile(data)
-    dataset = Dataset.read(data_file.file("train"), data_file.classes(), decode=False)
-    extents, in_cells = dataset.extents((width, height), False), width <= 32
-    unit, style = (1e-4, "2.4f") if in_cells else (1, "3.0f")  # YOLOv2's anchors are in cells.
+    dataset = Dataset(data)
+    labels = all_labels(dataset.labelled_boxes("train"))
+    extents = labels[:, 3:] * (width, height)
+    is_in_cells = width <= 32  # As YOLOv2's anchors are.
+    unit = 1e-4 if is_in_cells else 1
+    style = "2.4f" if is_in_cells else "3.0f"
     fitted = np.multiply(anchors.cluster(extents / unit, num_of_clusters), unit).tolist()
-    counts = np.bincount(dataset.labels[:, 0].astype(int), minlength=data_file.classes() or 0)
     listed = ", ".join(f"{w:{style}},{h:{style}}" for w, h in fitted)
+    counts = np.bincount(labels[:, 0].astype(int), minlength=dataset.classes or 0)
     counters = f"counters_per_class = {', '.join(map(str, counts))}"
-    files.write_text("anchors.txt", listed)
-    files.write_text("counters_per_class.txt", counters + "\n")
+    writing.write_text("anchors.txt", listed)
+    writing.write_text("counters_per_class.txt", counters + "\n")
     mean_iou = anchors.quality(extents, fitted).mean_iou
     click.echo(f"{counters}\n\n avg IoU = {100 * mean_iou:.2f} % \n\nanchors = {listed}")
 
 
 @click.command(cls=Command)
-@options.together(*map(click.argument, ["cfg", "weights", "out"]))
+@click.argument("cfg")
+@click.argument("weights")
+@click.argument("out")
 @click.argument("layers", type=options.COUNT)
-def partial(cfg: str, weights: str, out: str, layers: int) -> None:
+@click.option("-overwrite", "--overwrite", is_flag=True, help="Replace OUT if it differs.")
+def partial(cfg: str, weights: str, out: str, layers: int, overwrite: bool) -> None:
     """Darknet's name for `convert --layers`."""
     from pydarknet.export.convert import convert
 
-    convert(cfg, weights, out, layers=layers)
+    convert(cfg, weights, out, layers=layers, overwrite=overwrite)

@@ -10,9 +10,11 @@ import click
 
 from pydarknet.cli import options
 from pydarknet.cli.console import table
+from pydarknet.errors import DarknetError
+from pydarknet.model.graph import Anchors, Graph, format_size
 from pydarknet.model.layers.activations import ACTIVATIONS
 from pydarknet.model.layers.heads import BOX_LOSSES
-from pydarknet.util import files
+from pydarknet.util import writing
 from pydarknet.zoo.blocks import ATTENTION
 
 
@@ -22,18 +24,15 @@ from pydarknet.zoo.blocks import ATTENTION
 @options.size
 def info(cfg: str, weights: str | None, size: str | None) -> None:
     """The layers, parameters and BFLOPs of a cfg or .pt, and whether WEIGHTS fit."""
-    from pydarknet.model.graph import format_size
     from pydarknet.zoo.loading import load_graph, load_weights
 
     model = load_weights(cfg, weights, size=size, partial=True) if weights else None
     graph = model.graph if model else load_graph(cfg).resized(size)
-    table(
-        ["", "<section", "<", "output", "parameters", "BFLOPs"],
-        [
-            [x.index, x.kind, x.describe(), x.shape, f"{x.parameters:,}", f"{x.flops() / 1e9:.3f}"]
-            for x in graph.layers
-        ],
-    )
+    rows = []
+    for layer in graph.layers:
+        amounts = f"{layer.parameters:,}", f"{layer.flops() / 1e9:.3f}"
+        rows.append([layer.index, layer.kind, layer.describe(), layer.shape, *amounts])
+    table(["", "<section", "<", "output", "parameters", "BFLOPs"], rows)
     kind = f"detector with {len(graph.heads)} heads" if graph.heads else "classifier"
     click.echo(f"\nA {kind}, for {graph.classes:,} classes, at {format_size(graph.size)}.")
     click.echo(f"{graph.parameters:,} parameters, {graph.flops / 1e9:.3f} BFLOPs.")
@@ -41,8 +40,9 @@ def info(cfg: str, weights: str | None, size: str | None) -> None:
     if graph.needs_pydarknet:
         click.echo("It needs pydarknet: it has sections or keys that C Darknet lacks.")
     if model:
-        is_whole = model.layers_held == len(graph.layers)
-        fit = "fits" if is_whole else f"is a backbone of {model.layers_held} layers, for training"
+        fit = "fits"
+        if not model.is_whole:
+            fit = f"is a backbone of {model.layers_held} layers, for training"
         click.echo(f"{weights} {fit}. It has seen {model.seen:,} images.")
 
 
@@ -50,16 +50,22 @@ def info(cfg: str, weights: str | None, size: str | None) -> None:
 @click.argument("arguments", metavar="MODEL OUT", nargs=-1, required=True)
 @click.option("--layers", type=options.COUNT, help="Cut a backbone of this many layers.")
 @click.option("--dynamic-size", is_flag=True, help="Let the ONNX file take any image size.")
-@options.together(options.names, options.size, options.letterbox, options.calibration)
+@options.names
+@options.size
+@options.letterbox
+@options.levels
+@options.calibration
+@click.option("--overwrite", is_flag=True, help="Replace a .weights or .pt file that differs.")
 def convert(arguments: Sequence[str], **settings: Any) -> None:
     """Write a .pt, .weights or .onnx file, or a backbone named like yolov4.conv.137."""
-    from pydarknet.export import convert as converting
+    from pydarknet.export.convert import convert as run
 
     cfg, weights, (out,) = options.split_model(arguments, "OUT")
-    converting.convert(cfg, weights, out, **settings)
+    run(cfg, weights, out, **settings)
 
 
 def anchor_list(text: str) -> int | list[tuple[float, float]]:
+    """For `--anchors`: a count, or widths and heights."""
     numbers = [float(item) for item in text.replace(",", " ").split()]
     if not (numbers and all(0 < number < math.inf for number in numbers)):
         raise ValueError("expected positive numbers")
@@ -80,6 +86,7 @@ def _switch(name: str, description: str) -> options.Decorator:
 @click.option("--classes", type=options.COUNT, help="Also sets filters, max_batches and steps.")
 @options.size
 @click.option("--channels", type=options.COUNT)
+@options.levels
 @click.option("--anchors", type=anchor_list, metavar="N|W,H,...", help="How many, or which.")
 @click.option(
     "--masks", type=options.whole_numbers, metavar="3,3,4", help="Anchors per head, finest first."
@@ -102,21 +109,46 @@ def _switch(name: str, description: str) -> options.Decorator:
 @click.option("--activation", type=click.Choice(list(ACTIVATIONS)), metavar="NAME")
 @_switch("cbn", "Cross mini-batch normalisation.")
 @click.option("--overwrite", is_flag=True, help="Replace OUT.cfg if it exists.")
-def new(base: str, out: Path, overwrite: bool, **settings: Any) -> None:
+def new(base: str, out: Path, data: str | None, overwrite: bool, **settings: Any) -> None:
     """Write a cfg from BASE: any cfg file, or a stock name.
 
     The options from --scales on rebuild the network, and need yolov3, yolov3-spp, yolov3-tiny,
     yolov4 or yolov4-tiny as BASE.
     """
-    from pydarknet.zoo.custom import Architecture
+    from pydarknet.zoo.architecture import Architecture
     from pydarknet.zoo.new import new_cfg
 
     if out.suffix.lower() != ".cfg":
         raise click.UsageError(f"{out} must end in .cfg.")
-    architecture = Architecture(*(settings.pop(field.name) for field in fields(Architecture)))
-    text = new_cfg(base, architecture, **settings)
-    (files.write_text if overwrite else files.write_unless_different)(out, text)
+    parts = {field.name: settings.pop(field.name) for field in fields(Architecture)}
+    if data is not None:
+        settings |= _from_data(data, settings["classes"])
+    text = new_cfg(base, Architecture(**parts), **settings)
+    if overwrite:
+        writing.write_text(out, text)
+    else:
+        writing.write_unless_different(out, text)
     click.echo(f"Wrote {out}", err=True)
+
+
+def _from_data(data: str, asked_classes: int | None) -> dict[str, Any]:
+    """The options of `new_cfg` that a data set decides."""
+    from pydarknet.data.anchors import cluster, training_extents
+    from pydarknet.data.dataset import Dataset
+
+    dataset = Dataset(data, asked_classes)
+    if dataset.classes is None:
+        raise DarknetError(f"{data} does not say how many classes it has. Add --classes.")
+    if asked_classes not in (None, dataset.classes):
+        raise DarknetError(
+            f"{data} has {dataset.classes} classes, not the {asked_classes} of --classes."
+        )
+
+    def fit_anchors(graph: Graph, count: int) -> Anchors:
+        dataset.levels = graph.net.levels
+        return cluster(training_extents(dataset, graph.size, graph.net.letter_box), count)
+
+    return {"classes": dataset.classes, "fit_anchors": fit_anchors}
 
 
 @click.command()

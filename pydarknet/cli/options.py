@@ -6,11 +6,16 @@ from typing import Any
 
 import click
 
+from pydarknet.model.levels import parse_levels
+
 Decorator = Callable[[Any], Any]
-FRACTION, COUNT = click.FloatRange(0, 1), click.IntRange(1, 2**31 - 1)
+FRACTION = click.FloatRange(0, 1)
+COUNT = click.IntRange(1, 2**31 - 1)
 
 
 def together(*decorators: Decorator) -> Decorator:
+    """Several options as one decorator, in this order."""
+
     def apply(command: Any) -> Any:
         for decorator in reversed(decorators):
             command = decorator(command)
@@ -31,10 +36,15 @@ def split_model(arguments: Sequence[str], rest: str = "") -> tuple[str, str | No
     from pydarknet.zoo.loading import is_whole_model, require_file
 
     first, *others = arguments
-    has_weights = others and others[0].lower().endswith(".weights") and (others[1:] or not rest)
-    if not is_whole_model(first):
+    is_whole = is_whole_model(first)
+    if not is_whole:
         require_file(first)
-    weights = others.pop(0) if has_weights or (others and not is_whole_model(first)) else None
+    weights = None
+    if others:
+        # A .pt or a stock name can stand for just its cfg, unless a .weights file is what follows.
+        could_be_rest = bool(rest) and len(others) == 1
+        if not is_whole or (others[0].lower().endswith(".weights") and not could_be_rest):
+            weights = others.pop(0)
     if bool(others) != bool(rest) or (rest == "OUT" and len(others) > 1):
         wanted = f"MODEL {rest}".strip()
         raise click.UsageError(
@@ -46,6 +56,12 @@ def split_model(arguments: Sequence[str], rest: str = "") -> tuple[str, str | No
 names = click.option("--names", metavar="FILE", help="Class names, one per line.")
 size = click.option("--size", metavar="WxH", help="The network's input size. [default: the cfg's]")
 device = click.option("--device", help="cpu, mps, cuda or cuda:N. [default: the fastest present]")
+levels = click.option(
+    "--levels",
+    type=parse_levels,
+    metavar="LOW,HIGH|auto",
+    help="Black and white, in images deeper than 8 bits.",
+)
 compile_ = click.option("--compile", is_flag=True, help="Spend time once, to run faster.")
 calibration = click.option("--calibration", metavar="SOURCE", help="Typical images, for int8.")
 letterbox = click.option(
@@ -56,7 +72,7 @@ letterbox = click.option(
 precision = click.option(
     "--precision", type=click.Choice(["fp32", "bf16", "fp16", "int8"]), default="fp32"
 )
-running = together(names, size, device, precision, calibration, compile_)
+running = together(names, size, levels, device, precision, calibration, compile_)
 detecting = together(
     click.option("--thresh", type=FRACTION, default=0.25, show_default=True, help="Least score."),
     click.option("--nms", type=FRACTION, default=0.45, show_default=True, help="Most overlap."),

@@ -2,47 +2,21 @@
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from pydarknet.cli import options
+from pydarknet.cli import jobs, options
 from pydarknet.cli.console import table
 from pydarknet.errors import DarknetError
-from pydarknet.util import files
+from pydarknet.util import writing
 
 if TYPE_CHECKING:
     from pydarknet.inference.detections import Detections
-    from pydarknet.inference.detector import Detector
-    from pydarknet.media.video import Video
-
-log = logging.getLogger(__name__)
-_FEW_IMAGES = 8
-"""Up to here, loading the fastest kernels takes longer than they save."""
-
-
-class Failures(list[DarknetError]):
-    """Inputs that went wrong. Each is reported at once, and the command goes on."""
-
-    def report(self, error: DarknetError) -> None:
-        log.error(str(error))
-        self.append(error)
-
-    @contextmanager
-    def reported(self) -> Iterator[None]:
-        """Around a block, or as a function's decorator."""
-        try:
-            yield
-        except DarknetError as error:
-            self.report(error)
-
-    def exit_if_any(self) -> None:
-        if self:
-            raise click.exceptions.Exit(1)
+    from pydarknet.model.levels import Levels
 
 
 @click.command()
@@ -50,9 +24,7 @@ class Failures(list[DarknetError]):
 @options.detecting
 @options.tiling
 @click.option("--classes", metavar="A,B", help="Keep only these names or numbers.")
-@click.option(
-    "--json", "json_", metavar="FILE", help="Darknet's -out format. - is standard output."
-)
+@click.option("--json", metavar="FILE", help="Darknet's -out format. - is standard output.")
 @click.option("--out", type=Path, default="predictions", help="Where pictures go. [predictions]")
 @click.option("--no-save", is_flag=True, help="Save no pictures or videos.")
 @click.option("--save-labels", type=Path, metavar="DIR", help="Write Darknet label files.")
@@ -63,7 +35,7 @@ def detect(
     tile: bool,
     tile_size: str | None,
     classes: str | None,
-    json_: str | None,
+    json: str | None,
     out: Path,
     no_save: bool,
     save_labels: Path | None,
@@ -74,58 +46,37 @@ def detect(
     """Detect in images, folders, globs, .txt lists, videos, cameras (0) and stream URLs."""
     cfg, weights, given = options.split_model(arguments, "SOURCE...")
     from pydarknet.inference import outputs
+    from pydarknet.inference.detector import Detector
+    from pydarknet.inference.pictures import Pictures
     from pydarknet.media.sources import expand, location
 
     inputs = expand(given)
-    files.refuse_overwriting(json_, *arguments, settings["names"], *map(location, inputs))
-    if show and (obstacle := outputs.window_obstacle()):
-        raise DarknetError(f"Cannot --show: {obstacle}")
-    wanted = classes and [name.strip() for name in classes.split(",")]
-    detector = load_for(inputs, cfg, weights, classes=wanted, tile=tile_size or tile, **settings)
-    failures = Failures()
+    writing.check_json_output(json, *arguments, settings["names"], *map(location, inputs))
+    if show and (reason := outputs.why_no_window()):
+        raise DarknetError(f"Cannot --show: {reason}")
+    detector = Detector.load(
+        cfg,
+        weights,
+        classes=[name.strip() for name in classes.split(",")] if classes else None,
+        tile=tile_size or tile,
+        brief=jobs.is_brief(inputs) and not (tile or tile_size),
+        **settings,
+    )
+    failures = jobs.Failures()
     with ExitStack() as stack:
-        sinks: list[Callable[[Detections], None]] = [_print] * (json_ != "-")
-        if json_:
-            sinks.append(stack.enter_context(outputs.json_file(json_)))
+        sinks: list[outputs.Sink] = []
+        if json != "-":
+            sinks.append(_print)
+        if json:
+            sinks.append(stack.enter_context(outputs.json_file(json)))
         if save_labels:
             sinks.append(failures.reported()(outputs.label_folder(save_labels, overwrite)))
         if not no_save:
-            sinks.append(stack.enter_context(closing(outputs.Pictures(out, inputs))))
-        feed(detector, inputs, sinks + [outputs.show] * show, failures)
+            sinks.append(stack.enter_context(closing(Pictures(out, inputs, failures.report))))
+        if show:
+            sinks.append(outputs.show)
+        jobs.feed(detector, inputs, sinks, failures)
     failures.exit_if_any()
-
-
-def load_for(inputs: Sequence[Path | Video], *model: Any, **settings: Any) -> Detector:
-    from pydarknet.inference.detector import Detector
-
-    is_brief = len(inputs) <= _FEW_IMAGES and all(isinstance(x, Path) for x in inputs)
-    return Detector.load(*model, brief=is_brief and not settings.get("tile"), **settings)
-
-
-def feed(
-    detector: Detector,
-    inputs: Sequence[Path | Video],
-    sinks: Sequence[Callable[[Detections], None]],
-    failures: Failures,
-) -> None:
-    """Pass each result to every sink. Ctrl-C takes effect between results."""
-    from pydarknet.inference import outputs
-    from pydarknet.util import interrupts, progress
-
-    with interrupts.deferred() as stop, progress.bar(not _prints_each(inputs)) as bar:
-        task = bar.add_task("Detecting")
-        videos = [x for x in inputs if not isinstance(x, Path)]
-        for found in map(outputs.shown, detector.stream(inputs, failures.report)):
-            for sink in sinks:
-                sink(found)
-            lengths = [video.length for video in videos]
-            bar.update(task, advance=1, total=len(inputs) - len(videos) + sum(lengths) or None)
-            if stop.is_set():
-                raise KeyboardInterrupt
-
-
-def _prints_each(inputs: Sequence[Path | Video]) -> bool:
-    return len(inputs) == 1 and isinstance(inputs[0], Path)
 
 
 def _print(found: Detections) -> None:
@@ -152,9 +103,10 @@ def classify(arguments: Sequence[str], top: int, **settings: Any) -> None:
     from pydarknet.inference.classifier import Classifier
     from pydarknet.media.sources import expand
 
-    paths, failures = expand(given), Failures()
-    classifier = Classifier.load(cfg, weights, brief=len(paths) <= _FEW_IMAGES, **settings)
-    for path in paths:
+    inputs = expand(given)
+    classifier = Classifier.load(cfg, weights, brief=jobs.is_brief(inputs), **settings)
+    failures = jobs.Failures()
+    for path in inputs:
         with failures.reported():
             if not isinstance(path, Path):
                 raise DarknetError(f"{path.name} is a video, and classify takes images.")
@@ -168,27 +120,22 @@ def classify(arguments: Sequence[str], top: int, **settings: Any) -> None:
 @click.option("--image", metavar="FILE", help="What to detect in. [default: 1280x720 noise]")
 @click.option("--runs", type=options.COUNT, default=10, show_default=True)
 @click.option("--batch", type=click.IntRange(1, 256), default=1, show_default=True)
-@options.together(options.size, options.device, options.calibration, options.compile_)
+@options.size
+@options.levels
+@options.device
+@options.calibration
+@options.compile_
 def benchmark(
-    arguments: Sequence[str],
-    image: str | None,
-    runs: int,
-    batch: int,
-    size: str | None,
-    device: str | None,
-    calibration: str | None,
-    compile: bool,
+    arguments: Sequence[str], size: str | None, levels: Levels | None, **settings: Any
 ) -> None:
     """Time each stage of detection, in each precision that this machine has."""
     cfg, weights, _ = options.split_model(arguments)
-    from pydarknet.inference.timing import STAGES, time_precisions
+    from pydarknet.inference.timing import time_precisions
     from pydarknet.zoo.loading import load_weights
 
-    model = load_weights(cfg, weights, size=size)
-    rows = [
-        [precision, *(f"{ms:.2f}" for ms in [*times, sum(times)]), f"{1000 / sum(times):.1f}"]
-        for precision, times in time_precisions(
-            model, image, device, calibration, compile, runs, batch
-        )
-    ]
-    table(["<ms per image", *STAGES, "total", "images/s"], rows)
+    loaded = load_weights(cfg, weights, size=size, levels=levels)
+    rows = []
+    for precision, stages, total in time_precisions(loaded, **settings):
+        cells = [f"{ms:.2f}" for ms in stages] or ["", "", ""]
+        rows.append([precision, *cells, f"{total:.2f}", f"{1000 / total:.1f}"])
+    table(["<ms per image", "resize", "network", "decode and NMS", "total", "images/s"], rows)

@@ -1,11 +1,12 @@
 """train."""
 
-import os
 from typing import Any
 
 import click
 
 from pydarknet.cli import options
+from pydarknet.cli.console import is_leader
+from pydarknet.errors import quote
 
 
 @click.command()
@@ -17,6 +18,7 @@ from pydarknet.cli import options
 @click.option("--batch", type=options.COUNT, help="Rescales the learning rate.")
 @click.option("--subdivisions", type=options.COUNT, help="Mini-batches per batch.")
 @options.size
+@options.levels
 @click.option("--seed", type=int, help="[default: 0]")
 @click.option("--backup", metavar="DIR", help="For checkpoints. [default: DATA's, or backup]")
 @click.option("--resume", is_flag=True, help="Continue from the last checkpoint.")
@@ -28,9 +30,11 @@ from pydarknet.cli import options
 @click.option("--workers", type=click.IntRange(0, 256), help="Processes that load images.")
 def train(**arguments: Any) -> None:
     """Train or fine-tune. WEIGHTS is a whole model, a backbone, a .pt or a catalogue name."""
-    from pydarknet.training import train as run
+    from pydarknet.training.train import train as run
 
-    if (trained := run.train(**arguments)) and os.environ.get("RANK", "0") == "0":
-        if trained.best_map is not None:
-            click.echo(f"The best mAP50 was {trained.best_map:.2%}.")
-        click.echo(f"To use it: pydarknet detect {trained.cfg} {trained.weights} IMAGE")
+    trained = run(**arguments)
+    if trained is None or not is_leader():
+        return
+    if trained.best_map is not None:
+        click.echo(f"The best mAP50 was {trained.best_map:.2%}.")
+    click.echo(f"To use it: pydarknet detect {quote(trained.cfg)} {quote(trained.weights)} IMAGE")

@@ -15,6 +15,7 @@ _LAYER_TYPES = {"region": 27, "yolo": 28, "Gaussian_yolo": 29}
 
 
 def heads(graph: Graph) -> str:
+    """The lines that come before each image's results."""
     lines = (f" Detection layer: {h.index} - type = {_LAYER_TYPES[h.kind]} \n" for h in graph.heads)
     return "".join(lines)
 
@@ -30,22 +31,22 @@ def objects(found: Detections, extended: bool) -> str:
             f"\t(left_x: {left:4.0f}   top_y: {top:4.0f}   "
             f"width: {right - left:4.0f}   height: {bottom - top:4.0f})"
         )
-        ordered = [best, *sorted(others, key=lambda each: each.class_id)]
-        lines += [f"{each.name}: {each.score:.0%}{place * extended}\n" for each in ordered]
+        for each in [best, *sorted(others, key=lambda each: each.class_id)]:
+            line = f"{each.name}: {each.score:.0%}"
+            lines.append(f"{line}{place}\n" if extended else f"{line}\n")
     return "".join(lines)
 
 
 def accuracy(report: Report) -> str:
+    """What `detector map` prints."""
     classes = (
         f"class_id = {n}, name = {x.name}, ap = {x.ap:.2%}   \t (TP = {x.tp}, FP = {x.fp}) \n"
         for n, x in enumerate(report.classes)
     )
     at = f" for conf_thresh = {report.thresh:.2f}"
-    method = (
-        f"{report.points} Recall-points"
-        if report.points
-        else "Area-Under-Curve for each unique Recall"
-    )
+    method = "Area-Under-Curve for each unique Recall"
+    if report.points:
+        method = f"{report.points} Recall-points"
     return (
         f" detections_count = {report.detections}, unique_truth_count = {report.truths}  \n"
         f"{''.join(classes)}\n"

@@ -7,30 +7,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pydarknet.data.datafile import DataFile
 from pydarknet.data.dataset import Dataset
+from pydarknet.data.samples import extents_of
 from pydarknet.errors import DarknetError
-from pydarknet.model.editing import Anchors
-from pydarknet.model.graph import by_area
+from pydarknet.model.graph import Anchors, by_area
 from pydarknet.model.layers import Size
 from pydarknet.ops.boxes import shape_iou
 from pydarknet.util import files
 
-_SAMPLE, _ROUNDS, _MOST = 20_000, 300, 100
+_SAMPLE_SIZE = 20_000
+_MOST_ROUNDS = 300
+_MOST_ANCHORS = 100
 
 
 class Quality(NamedTuple):
+    """How well some anchors suit some boxes."""
+
     mean_iou: float
     recall: float
     """The share of boxes whose best anchor has an IoU above 0.5."""
 
 
-def training_extents(data: DataFile, size: Size, letterbox: bool) -> np.ndarray:
-    dataset = Dataset.read(data.file("train"), data.classes(), decode=letterbox)
-    return dataset.extents(size, letterbox)
+def training_extents(dataset: Dataset, size: Size, letterbox: bool) -> np.ndarray:
+    """Each training box's width and height, in the pixels of a network's input."""
+    samples = dataset.samples("train") if letterbox else dataset.labelled_boxes("train")
+    return extents_of(samples, size, letterbox)
 
 
 def quality(extents: np.ndarray, anchors: Anchors) -> Quality:
+    """Of anchors, for boxes of these widths and heights."""
     best, _ = _nearest(torch.tensor(extents).float(), torch.tensor(anchors).float())
     return Quality(best.mean().item(), (best > 0.5).float().mean().item())
 
@@ -39,24 +44,29 @@ def cluster(
     extents: np.ndarray, count: int, seed: int = 0, restarts: int = 10, plus_plus: bool = True
 ) -> Anchors:
     """k-means on 1 - IoU. Restarts compete on a sample, and the winner is refined on all boxes."""
-    boxes, random = torch.tensor(extents).float(), torch.Generator().manual_seed(seed)
-    sample = boxes[torch.randperm(len(boxes), generator=random)[:_SAMPLE]]
+    boxes = torch.tensor(extents).float()
+    random = torch.Generator().manual_seed(seed)
+    sample = boxes[torch.randperm(len(boxes), generator=random)[:_SAMPLE_SIZE]]
     distinct = sample.unique(dim=0)
-    if not 0 < count <= min(len(distinct), _MOST):
+    if not 0 < count <= min(len(distinct), _MOST_ANCHORS):
         raise DarknetError(
             f"Cannot make {count} anchors from {len(distinct):,} distinct box sizes. "
-            f"The most is one per size, or {_MOST}."
+            f"The most is one per size, or {_MOST_ANCHORS}."
         )
 
     def attempt() -> Tensor:
         if plus_plus:
-            return _settle(sample, _spread_out(sample, count, random), _ROUNDS)
-        start = distinct[torch.randperm(len(distinct), generator=random)[:count]]
-        return _settle(sample, start, _ROUNDS)
+            seeds = _plus_plus_seeds(sample, count, random)
+        else:
+            seeds = distinct[torch.randperm(len(distinct), generator=random)[:count]]
+        return _k_means(sample, seeds, _MOST_ROUNDS)
 
-    attempts = [attempt() for _ in range(restarts)]
-    best = max(attempts, key=lambda centres: _nearest(sample, centres)[0].mean().item())
-    return rounded(_settle(boxes, best, rounds=5).numpy())
+    def mean_iou(centres: Tensor) -> float:
+        best, _ = _nearest(sample, centres)
+        return best.mean().item()
+
+    winner = max((attempt() for _ in range(restarts)), key=mean_iou)
+    return rounded(_k_means(boxes, winner, rounds=5).numpy())
 
 
 def stretch(anchors: Anchors, kind: str) -> Anchors:
@@ -78,38 +88,41 @@ def rounded(anchors: np.ndarray) -> Anchors:
 
 
 def _nearest(boxes: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
-    best = [shape_iou(part[:, None], centres).max(1) for part in boxes.split(_SAMPLE)]
-    return torch.cat([b.values for b in best]), torch.cat([b.indices for b in best])
+    """Each box's best IoU with a centre, and that centre's number."""
+    parts = [shape_iou(part[:, None], centres).max(1) for part in boxes.split(_SAMPLE_SIZE)]
+    return torch.cat([part.values for part in parts]), torch.cat([part.indices for part in parts])
 
 
-def _spread_out(boxes: Tensor, count: int, random: torch.Generator) -> Tensor:
+def _plus_plus_seeds(boxes: Tensor, count: int, random: torch.Generator) -> Tensor:
     """k-means++: each seed is drawn by its squared distance from those before it."""
     centres = boxes[torch.randint(len(boxes), (1,), generator=random)]
     while len(centres) < count:
-        chances = (1 - _nearest(boxes, centres)[0]) ** 2 + 1e-12
-        centres = torch.cat([centres, boxes[torch.multinomial(chances, 1, generator=random)]])
+        best, _ = _nearest(boxes, centres)
+        chosen = torch.multinomial((1 - best) ** 2 + 1e-12, 1, generator=random)
+        centres = torch.cat([centres, boxes[chosen]])
     return centres
 
 
-def _settle(boxes: Tensor, centres: Tensor, rounds: int) -> Tensor:
+def _k_means(boxes: Tensor, centres: Tensor, rounds: int) -> Tensor:
     for _ in range(rounds):
         _, owners = _nearest(boxes, centres)
         members = owners.bincount(minlength=len(centres))[:, None]
         sums = torch.stack([owners.bincount(side.double(), len(centres)) for side in boxes.T], 1)
-        previous, centres = centres, torch.where(members > 0, sums / members, centres).float()
-        if torch.allclose(previous, centres, rtol=1e-3):
-            break
+        moved = torch.where(members > 0, sums / members, centres).float()
+        if torch.allclose(centres, moved, rtol=1e-3):
+            return moved
+        centres = moved
     return centres
 
 
 def plot(extents: np.ndarray, sets: Mapping[str, Anchors], path: files.PathLike) -> None:
-    from pydarknet.util.charts import chart
+    """The boxes' sizes, with up to two named sets of anchors."""
+    from pydarknet.util import charts
 
-    with chart(path, f"{len(extents):,} boxes and their anchors", (6, 6)) as axes:
-        shown = extents[:: len(extents) // _SAMPLE + 1]
-        axes.scatter(
-            shown[:, 0], shown[:, 1], s=5, color="0.5", alpha=0.3, linewidths=0, label="boxes"
-        )
+    charts.check_output(path)
+    with charts.chart(path, f"{len(extents):,} boxes and their anchors", (6, 6)) as axes:
+        widths, heights = extents[:: len(extents) // _SAMPLE_SIZE + 1].T
+        axes.scatter(widths, heights, s=5, color="0.5", alpha=0.3, linewidths=0, label="boxes")
         for (name, anchors), marker in zip(sets.items(), "Xo", strict=False):
             widths, heights = np.transpose(anchors)
             axes.scatter(widths, heights, s=90, marker=marker, edgecolors="white", label=name)

@@ -1,202 +1,256 @@
-"""Darknet's augmentation for detectors, and CutMix."""
+"""Darknet's augmentation for detectors, and CutMix. Only the pixels that will show are computed."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 
-from pydarknet.inference.detections import to_relative
+from pydarknet.data import appearance
+from pydarknet.data.image_cache import Decoded
+from pydarknet.media.images import size_of
 from pydarknet.model.graph import Graph
 from pydarknet.model.layers import Size
+from pydarknet.ops.boxes import Window, area, clip, scale_of, sides, to_centred, to_corners
 
-Window = tuple[int, int, int, int]
+LEFT, TOP, RIGHT, BOTTOM = range(4)
+_OPPOSITE = {LEFT: RIGHT, TOP: BOTTOM, RIGHT: LEFT, BOTTOM: TOP}
+
+
+class Source(NamedTuple):
+    """An image of the data set, not yet decoded."""
+
+    size: Size
+    labels: np.ndarray
+    read: Callable[[float], Decoded]
+    """Takes how many times the image will be shrunk."""
 
 
 class Scene(NamedTuple):
-    pixels: np.ndarray
-    boxes: np.ndarray
-    """Left, top, right and bottom in pixels, then class."""
+    """An image as the network will see it."""
 
-    @classmethod
-    def labelled(cls, pixels: np.ndarray, labels: np.ndarray) -> "Scene":
-        centre, half = labels[:, 1:3], labels[:, 3:] / 2
-        corners = np.hstack([centre - half, centre + half]) * (pixels.shape[1::-1] * 2)
-        return cls(pixels, np.hstack([corners, labels[:, :1]]))
+    pixels: np.ndarray
+    """RGB bytes, as rows, columns and channels."""
+    boxes: np.ndarray
+    """In pixels."""
+    class_ids: np.ndarray
 
     def labels(self) -> np.ndarray:
-        relative = to_relative(self.boxes[:, :4], self.pixels.shape[1::-1])
-        return np.hstack([self.boxes[:, 4:], relative]).astype(np.float32)
+        """Rows of class, centre x, centre y, width and height, as fractions."""
+        centred = to_centred(self.boxes / scale_of(size_of(self.pixels)))
+        return np.column_stack([self.class_ids, centred]).astype(np.float32)
 
 
-@dataclass
+class View(NamedTuple):
+    """A source, cropped or padded to `region` of its own pixels, to be stretched over a canvas."""
+
+    source: Source
+    region: Window
+    is_mirrored: bool
+    padding: list[int]
+    """On the canvas's left, top, right and bottom."""
+
+
 class Augmenter:
-    """Makes training scenes of one size from the source scenes that `pick` draws."""
+    """Makes training scenes of one size from the sources that `pick` draws."""
 
-    graph: Graph
-    size: Size
-    pick: Callable[[], Scene]
-    random: np.random.Generator
-
-    def __post_init__(self) -> None:
-        self.net, self.head = self.graph.net, self.graph.heads[-1]
+    def __init__(
+        self, graph: Graph, size: Size, pick: Callable[[], Source], random: np.random.Generator
+    ) -> None:
+        self._net = graph.net
+        self._head = graph.heads[-1]
+        self._size = size
+        self._whole = (0, 0, *size)
+        self._pick = pick
+        self._random = random
 
     def scene(self) -> Scene:
-        net, mixers = self.net, []
+        """One image, or half of the time a mix of several if the cfg asks for one."""
+        net = self._net
+        mixers = []
         if net.mosaic or net.mixup in (3, 4):
-            mixers.append(self.mosaic)
+            mixers.append(self._mosaic)
         if net.cutmix or net.mixup in (2, 4):
-            mixers.append(self.cutmix)
+            mixers.append(self._cutmix)
         if net.mixup == 1 and not mixers:
-            mixers.append(self.mixup)
-        mixes = mixers and self.coin()
-        pixels, boxes = mixers[self.random.integers(len(mixers))]() if mixes else self.single()[0]
-        return Scene(pixels, self.random.permutation(boxes)[: self.head.max])
+            mixers.append(self._mixup)
+        is_mixed = mixers and self._coin()
+        make = mixers[self._random.integers(len(mixers))] if is_mixed else self._single
+        pixels, boxes, class_ids = make()
+        order = self._random.permutation(len(boxes))
+        return Scene(pixels, boxes[order], class_ids[order])
 
-    def coin(self) -> bool:
-        return self.random.random() < 0.5
+    def _coin(self) -> bool:
+        return self._random.random() < 0.5
 
-    def scale(self, most: float) -> float:
-        """Between 1 and `most`, or the reciprocal of that."""
-        factor = 1 + self.random.random() * ((most or 1) - 1)
-        return factor if self.coin() else 1 / factor
+    def _single(self) -> Scene:
+        return self._render(self._view(), self._whole)
 
-    def single(self, inner: tuple[int, int] | None = None) -> tuple[Scene, np.ndarray]:
-        """One jittered scene, and the padding on its sides in pixels.
+    def _mosaic(self) -> Scene:
+        """Four views at their own scale, each showing the corner that faces the cut."""
+        width, height = self._size
+        x = max(int(width * self._random.uniform(0.2, 0.8)), 1)
+        y = max(int(height * self._random.uniform(0.2, 0.8)), 1)
+        canvas = np.empty((height, width, self._net.channels), np.uint8)
+        boxes = []
+        class_ids = []
+        for top, bottom, inner_y in ((0, y, BOTTOM), (y, height, TOP)):
+            for left, right, inner_x in ((0, x, RIGHT), (x, width, LEFT)):
+                view = self._view(inner_sides=(inner_x, inner_y))
+                dx = _shift(left, right, width, view.padding[inner_x])
+                dy = _shift(top, bottom, height, view.padding[inner_y])
+                tile = self._render(view, (left + dx, top + dy, right + dx, bottom + dy))
+                canvas[top:bottom, left:right] = tile.pixels
+                moved = tile.boxes - [dx, dy, dx, dy]
+                inside = clip(moved, (left, top, right, bottom))
+                shown = inside if self._net.mosaic_bound else clip(moved, self._whole)
+                is_kept = _is_visible(inside)
+                boxes.append(shown[is_kept])
+                class_ids.append(tile.class_ids[is_kept])
+        return Scene(canvas, np.concatenate(boxes), np.concatenate(class_ids))
 
-        In a mosaic, `inner` numbers the two sides that face the cut.
-        """
-        source, mirrored = self.pick(), self.net.flip and self.coin()
-        margins = self.margins(source.pixels.shape[1::-1])
-        if inner and self.coin():
-            for side in inner:
-                margins[side], margins[side - 2] = margins[side] + margins[side - 2], 0
-        padding = np.maximum(-margins, 0) * (self.size * 2) // (source.pixels.shape[1::-1] * 2)
-        pixels, boxes = cut(source, margins[[2, 1, 0, 3]] if mirrored else margins, self.size)
-        if mirrored:
-            pixels, boxes[:, [0, 2]] = cv2.flip(pixels, 1), self.size[0] - boxes[:, [2, 0]]
-        pixels = self.noise(self.blur(self.recolour(np.atleast_3d(pixels)), boxes))
-        return Scene(pixels, boxes), padding
+    def _mixup(self) -> Scene:
+        a = self._single()
+        b = self._single()
+        pixels = np.atleast_3d(cv2.addWeighted(a.pixels, 0.5, b.pixels, 0.5, 0))
+        return Scene(pixels, np.vstack([a.boxes, b.boxes]), np.append(a.class_ids, b.class_ids))
 
-    def margins(self, source: Size) -> np.ndarray:
+    def _cutmix(self) -> Scene:
+        """A region of one view pasted on another. Boxes that are mostly hidden go."""
+        under = self._single()
+        extent = (self._random.uniform(0.3, 0.7, 2) * self._size).astype(int).clip(min=1)
+        corner = self._random.integers(self._size - extent + 1)
+        left, top = corner.tolist()
+        right, bottom = (corner + extent).tolist()
+        window = left, top, right, bottom
+        over = self._render(self._view(), window)
+        under.pixels[top:bottom, left:right] = over.pixels
+        stays = _share_inside(under.boxes, window) <= 0.5
+        pasted = clip(over.boxes, window)
+        comes = (_share_inside(over.boxes, window) >= 0.5) & _is_visible(pasted)
+        boxes = np.vstack([under.boxes[stays], pasted[comes]])
+        return Scene(under.pixels, boxes, np.append(under.class_ids[stays], over.class_ids[comes]))
+
+    def _view(self, inner_sides: tuple[int, ...] = ()) -> View:
+        """In a mosaic, `inner_sides` face the cut, and half of the time take all the margin."""
+        source = self._pick()
+        is_mirrored = self._net.flip and self._coin()
+        margins = self._margins(source.size)
+        if inner_sides and self._coin():
+            for side in inner_sides:
+                margins[side] += margins[_OPPOSITE[side]]
+                margins[_OPPOSITE[side]] = 0
+        padding = [
+            max(-margin, 0) * self._size[side % 2] // source.size[side % 2]
+            for side, margin in enumerate(margins)
+        ]
+        left, top, right, bottom = margins
+        if is_mirrored:
+            left, right = right, left
+        width, height = source.size
+        region = left, top, width - right, height - bottom
+        if min(region[RIGHT], width) <= max(left, 0) or min(region[BOTTOM], height) <= max(top, 0):
+            region = 0, 0, width, height
+        return View(source, region, is_mirrored, padding)
+
+    def _margins(self, source: Size) -> list[int]:
         """What to crop from the left, top, right and bottom. Negative margins pad."""
-        sides, resize = np.array(source * 2), self.head.resize
-        margins = np.trunc(self.random.uniform(-1, 1, 4) * np.floor(sides * self.head.jitter))
+        extents = scale_of(source).astype(float)
+        reach = np.floor(extents * self._head.jitter)
+        margins = np.trunc(self._random.uniform(-1, 1, 4) * reach)
+        resize = self._head.resize
         if resize != 1:
             low, high = (1 - resize, 1 - 1 / resize) if resize > 1 else (1 - 1 / resize, 0)
-            margins = np.trunc(margins + self.random.uniform(low, high, 2).repeat(2) * sides / 2)
-        if self.net.letter_box:
-            shaped = np.array(self.size * 2) * max(np.divide(source, self.size))
-            margins = np.trunc(margins - (shaped - sides) / 2)
-        return margins.astype(int)
+            shares = self._random.uniform(low, high, 2).repeat(2)
+            margins = np.trunc(margins + shares * extents / 2)
+        if self._net.letter_box:
+            shaped = scale_of(self._size) * max(np.divide(source, self._size))
+            margins = np.trunc(margins - (shaped - extents) / 2)
+        return margins.astype(int).tolist()
 
-    def recolour(self, pixels: np.ndarray) -> np.ndarray:
-        net, levels = self.net, np.arange(256)
-        if (net.hue, net.saturation, net.exposure) == (0, 1, 1):
-            return pixels
-        hue = levels + 179 * self.random.uniform(-net.hue, net.hue)
-        curves = [hue, levels * self.scale(net.saturation), levels * self.scale(net.exposure)]
-        table = np.dstack(curves).round().clip(0, 255).astype(np.uint8)
-        if pixels.shape[2] == 1:
-            return table[0, :, 2][pixels]
-        hsv = cv2.LUT(cv2.cvtColor(pixels, cv2.COLOR_BGR2HSV), table)
-        coloured = cv2.cvtColor(hsv, cv2.COLOR_HSV2BGR)
-        return coloured if pixels.shape[2] == 3 else np.dstack([coloured, pixels[..., 3]])
+    def _render(self, view: View, window: Window) -> Scene:
+        """The pixels of one window of a view's canvas, with the boxes of the whole canvas."""
+        width, height = self._size
+        left, top, right, bottom = view.region
+        zoom_x = (right - left) / width
+        zoom_y = (bottom - top) / height
+        source = view.source
+        boxes = to_corners(source.labels[:, 1:]).clip(0, 1) * scale_of(source.size)
+        boxes = (boxes - [left, top, left, top]) / [zoom_x, zoom_y, zoom_x, zoom_y]
+        boxes = clip(boxes, self._whole)
+        is_kept = _is_visible(boxes)
+        boxes = boxes[is_kept]
 
-    def blur(self, pixels: np.ndarray, boxes: np.ndarray) -> np.ndarray:
-        """Strength 1 blurs the background only."""
-        strength = self.net.blur and (0, 1, self.net.blur)[self.random.integers(3)]
-        if strength > 1 and len(boxes):
-            strength = min(strength, int((boxes[:, 2:4] - boxes[:, :2]).min()) // 8)
-        if strength == 0:
-            return pixels
-        side = 17 if strength == 1 else min(strength, *self.size) // 2 * 2 + 1
-        blurred = np.atleast_3d(cv2.GaussianBlur(pixels, (side, side), 0))
-        for left, top, right, bottom, _ in boxes.round().astype(int) if strength == 1 else ():
-            blurred[top:bottom, left:right] = pixels[top:bottom, left:right]
-        return blurred
-
-    def noise(self, pixels: np.ndarray) -> np.ndarray:
-        """Darknet holds its noise unsigned, so it only brightens."""
-        if not (self.net.gaussian_noise and self.coin()):
-            return pixels
-        noise = self.random.standard_normal(pixels.shape, np.float32).clip(min=0)
-        return (pixels + noise * min(self.net.gaussian_noise, 127)).clip(max=255).astype(np.uint8)
-
-    def mosaic(self) -> Scene:
-        """Four scenes at their own scale, each showing the corner that faces the cut."""
-        (width, height), parts = self.size, []
-        x, y = (max(int(side * self.random.uniform(0.2, 0.8)), 1) for side in self.size)
-        canvas = np.empty((height, width, self.net.channels), np.uint8)
-        for top, bottom, inner_y in ((0, y, 3), (y, height, 1)):
-            for left, right, inner_x in ((0, x, 2), (x, width, 0)):
-                (pixels, boxes), padding = self.single((inner_x, inner_y))
-                dx = _shift(left, right, width, padding[inner_x])
-                dy = _shift(top, bottom, height, padding[inner_y])
-                canvas[top:bottom, left:right] = pixels[
-                    top + dy : bottom + dy, left + dx : right + dx
-                ]
-                tile = left, top, right, bottom
-                boxes = boxes - [dx, dy, dx, dy, 0]
-                inside = clip(boxes, tile)
-                shown = inside if self.net.mosaic_bound else clip(boxes, (0, 0, width, height))
-                parts.append(shown[is_visible(inside)])
-        return Scene(canvas, np.vstack(parts))
-
-    def mixup(self) -> Scene:
-        (a, _), (b, _) = self.single(), self.single()
-        pixels = cv2.addWeighted(a.pixels, 0.5, b.pixels, 0.5, 0)
-        return Scene(np.atleast_3d(pixels), np.vstack([a.boxes, b.boxes]))
-
-    def cutmix(self) -> Scene:
-        """A region of one scene pasted on another. Boxes that are mostly hidden go."""
-        (under, _), (over, _) = self.single(), self.single()
-        extent = (self.random.uniform(0.3, 0.7, 2) * self.size).astype(int)
-        left, top = self.random.integers(self.size - extent + 1)
-        window = left, top, left + extent[0], top + extent[1]
-        region = np.s_[top : window[3], left : window[2]]
-        under.pixels[region] = over.pixels[region]
-        kept = under.boxes[_share_inside(under.boxes, window) <= 0.5]
-        pasted = clip(over.boxes[_share_inside(over.boxes, window) >= 0.5], window)
-        return Scene(under.pixels, np.vstack([kept, pasted[is_visible(pasted)]]))
+        x1, y1, x2, y2 = window
+        if view.is_mirrored:
+            boxes[:, [LEFT, RIGHT]] = width - boxes[:, [RIGHT, LEFT]]
+            x1, x2 = width - x2, width - x1
+        image = source.read(min(zoom_x, zoom_y))
+        image_width, image_height = size_of(image.pixels)
+        n = image.reduction
+        columns = _axis(left / n + x1 * zoom_x / n, zoom_x / n, x2 - x1, image_width)
+        rows = _axis(top / n + y1 * zoom_y / n, zoom_y / n, y2 - y1, image_height)
+        pixels = _resampled(image, columns, rows)
+        if view.is_mirrored:
+            pixels = np.atleast_3d(cv2.flip(pixels, 1))
+        in_window = boxes - [window[LEFT], window[TOP], window[LEFT], window[TOP]]
+        pixels = appearance.vary(pixels, in_window, self._net, self._size, self._random)
+        return Scene(pixels, boxes, source.labels[is_kept, 0])
 
 
-def cut(scene: Scene, margins: np.ndarray, size: Size) -> Scene:
-    """Crop or pad by the margins, then stretch to `size`. Padding is the image's mean colour."""
-    extent = np.array(scene.pixels.shape[1::-1])
-    start, stop = margins[:2], extent - margins[2:]
-    first, last = np.maximum(start, 0), np.minimum(stop, extent)
-    if (last <= first).any():
-        return cut(scene, np.zeros(4, int), size)
-    near = np.minimum((first - start) * size // (stop - start), np.subtract(size, 1))
-    far = np.maximum((last - start) * size // (stop - start), near + 1)
-    visible = scene.pixels[first[1] : last[1], first[0] : last[0]]
-    pixels = cv2.resize(visible, (far - near).tolist())
-    (left, top), (right, bottom) = near.tolist(), (size - far).tolist()
-    if left or top or right or bottom:
-        border = cv2.BORDER_CONSTANT, None, cv2.mean(scene.pixels)
-        pixels = cv2.copyMakeBorder(pixels, top, bottom, left, right, *border)
-    boxes = scene.boxes.copy()
-    boxes[:, :4] = (boxes[:, :4] - [*first, *first]) * np.tile((far - near) / (last - first), 2)
-    boxes = clip(boxes + np.r_[near, near, 0], (*near, *far))
-    return Scene(np.atleast_3d(pixels), boxes[is_visible(boxes)])
+class _Axis(NamedTuple):
+    """Source pixels `used` are resized to `length`, of which `shown` go between paddings."""
+
+    used: slice
+    length: int
+    shown: slice
+    padding_before: int
+    padding_after: int
 
 
-def clip(boxes: np.ndarray, window: Window) -> np.ndarray:
-    return boxes.clip([*window[:2] * 2, 0], [*window[2:] * 2, np.inf])
+def _axis(start: float, zoom: float, count: int, extent: int) -> _Axis:
+    """For `count` pixels of `zoom` source pixels each, from `start` in a source of `extent`."""
+    first = min(max(math.floor(start) - 1, 0), extent - 1)
+    last = max(min(math.ceil(start + count * zoom) + 1, extent), first + 1)
+    near = round((first - start) / zoom)
+    far = max(round((last - start) / zoom), near + 1)
+    before = min(max(near, 0), count)
+    after = min(max(count - far, 0), count - before)
+    shown = slice(before - near, count - after - near)
+    return _Axis(slice(first, last), far - near, shown, before, after)
 
 
-def is_visible(boxes: np.ndarray) -> np.ndarray:
-    return (boxes[:, 2:4] - boxes[:, :2] >= 1).all(1)
+def _resampled(image: Decoded, columns: _Axis, rows: _Axis) -> np.ndarray:
+    """Padding is the image's mean colour."""
+    width = columns.shown.stop - columns.shown.start
+    height = rows.shown.stop - rows.shown.start
+    paddings = (
+        rows.padding_before,
+        rows.padding_after,
+        columns.padding_before,
+        columns.padding_after,
+    )
+    if width == 0 or height == 0:
+        shape = height + sum(paddings[:2]), width + sum(paddings[2:]), len(image.mean_colour)
+        return np.full(shape, image.mean_colour)
+    resized = cv2.resize(image.pixels[rows.used, columns.used], (columns.length, rows.length))
+    pixels = resized[rows.shown, columns.shown]
+    if any(paddings):
+        colour = image.mean_colour.tolist()
+        pixels = cv2.copyMakeBorder(pixels, *paddings, cv2.BORDER_CONSTANT, value=colour)
+    return np.atleast_3d(pixels)
+
+
+def _is_visible(boxes: np.ndarray) -> np.ndarray:
+    return sides(boxes).min(1) >= 1
 
 
 def _share_inside(boxes: np.ndarray, window: Window) -> np.ndarray:
-    inside, whole = ((b[:, 2:4] - b[:, :2]).prod(1) for b in (clip(boxes, window), boxes))
-    return inside / whole
+    return area(sides(clip(boxes, window))) / area(sides(boxes))
 
 
 def _shift(start: int, stop: int, extent: int, padding: int) -> int:
-    """From a mosaic tile to its window in its scene, which moves inwards to skip padding."""
+    """From a mosaic tile to its window in its view, which moves inwards to skip padding."""
     offset = min(padding, extent - (stop - start))
     return extent - stop - offset if start == 0 else offset - start

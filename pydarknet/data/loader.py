@@ -1,7 +1,11 @@
-"""Augmented mini-batches. Each depends only on the seed and its own number, so runs repeat."""
+"""`train`'s mini-batches. Each depends only on the seed and its own number, so runs repeat."""
 
+import shutil
 import signal
-from collections.abc import Iterable, Iterator, Sequence
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import cv2
@@ -10,14 +14,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from pydarknet.data.augment import Augmenter, Scene
-from pydarknet.data.dataset import Sample
+from pydarknet.data.augment import Scene
+from pydarknet.data.training_set import Scenes, as_images, numbered_truth
 from pydarknet.errors import DarknetError
-from pydarknet.media.images import to_pixels
-from pydarknet.model.graph import Graph
 from pydarknet.model.layers import Size
+from pydarknet.util import interrupts
 
-_TO_RGB = {3: cv2.COLOR_BGR2RGB, 4: cv2.COLOR_BGRA2RGBA}
+_BATCHES_PER_WORKER = 3
+"""Two wait, and one is being made."""
 
 
 class BatchRequest(NamedTuple):
@@ -29,6 +33,8 @@ class BatchRequest(NamedTuple):
 
 
 class Batch(NamedTuple):
+    """A mini-batch on the host."""
+
     pixels: Tensor
     """RGB bytes, as image, row, column, channel."""
     truth: Tensor
@@ -36,65 +42,81 @@ class Batch(NamedTuple):
 
     def to(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """What `Network` and `Loss` take."""
-        pixels, truth = (part.to(device, non_blocking=True) for part in self)
-        return pixels.permute(0, 3, 1, 2) / 255, truth
+        # On MPS, an upload that does not block can read its source after that is freed.
+        non_blocking = device.type == "cuda"
+        pixels = self.pixels.to(device, non_blocking=non_blocking)
+        return as_images(pixels), self.truth.to(device, non_blocking=non_blocking)
 
 
 class Batches(Dataset[Batch | DarknetError]):
-    """Images are drawn with replacement, as in Darknet, and stay decoded while memory allows."""
+    """Answers requests with augmented images."""
 
-    def __init__(
-        self, samples: Sequence[Sample], graph: Graph, seed: int = 0, cache_bytes: int = 0
-    ) -> None:
-        self.samples, self.graph, self.seed = samples, graph, seed
-        self._room, self._decoded = cache_bytes, dict[int, np.ndarray]()
+    def __init__(self, scenes: Scenes, seed: int = 0) -> None:
+        self.scenes = scenes
+        self.seed = seed
 
     def scene(self, iteration: int, slot: int, size: Size) -> Scene:
-        random = np.random.default_rng([self.seed, iteration, slot])
+        """One image of one iteration."""
+        return self.scenes.draw(np.random.default_rng([self.seed, iteration, slot]), size)
 
-        def pick() -> Scene:
-            number = int(random.integers(len(self.samples)))
-            return Scene.labelled(self._pixels(number), self.samples[number].labels)
-
-        return Augmenter(self.graph, size, pick, random).scene()
-
-    def __getitem__(self, order: BatchRequest) -> Batch | DarknetError:
+    def __getitem__(self, request: BatchRequest) -> Batch | DarknetError:
         try:
-            scenes = [self.scene(order.iteration, slot, order.size) for slot in order.slots]
+            scenes = [self.scene(request.iteration, slot, request.size) for slot in request.slots]
         except DarknetError as error:
             return error  # Raised in a worker, it would gain a traceback.
-        pixels = np.stack([scene.pixels for scene in scenes])
-        if (conversion := _TO_RGB.get(pixels.shape[3])) is not None:
-            for image in pixels:
-                cv2.cvtColor(image, conversion, image)
-        truth = [np.insert(scene.labels(), 0, number, 1) for number, scene in enumerate(scenes)]
-        return Batch(torch.from_numpy(pixels), torch.from_numpy(np.vstack(truth)))
+        pixels = torch.from_numpy(np.stack([scene.pixels for scene in scenes]))
+        return Batch(pixels, numbered_truth([scene.labels() for scene in scenes]))
 
-    def load(
-        self, orders: Iterable[BatchRequest], workers: int = 0, pin: bool = False
-    ) -> Iterator[Batch]:
-        for batch in DataLoader(
+    @contextmanager
+    def loading(
+        self, requests: Iterable[BatchRequest], workers: int = 0, pin: bool = False
+    ) -> Iterator[Iterator[Batch]]:
+        """The batches in order. However the block ends, its workers end with it."""
+        loader = DataLoader(
             self,
             batch_size=None,
-            sampler=orders,
+            sampler=requests,
             num_workers=workers,
             pin_memory=pin,
             worker_init_fn=_start_worker,
             generator=torch.Generator(),
-        ):
-            if isinstance(batch, DarknetError):
-                raise batch
-            yield batch
+        )
+        with _main_module_hidden():
+            batches = iter(loader)
+        try:
+            yield map(_raised, batches)
+        finally:
+            if workers:  # At exit, Python would wait for ever for workers that ignore SIGTERM.
+                batches._shutdown_workers()  # type: ignore[attr-defined]
 
-    def _pixels(self, number: int) -> np.ndarray:
-        if number in self._decoded:
-            return self._decoded[number]
-        pixels = to_pixels(self.samples[number].path, self.graph.image.channels)
-        if pixels.nbytes <= self._room:
-            self._room, self._decoded[number] = self._room - pixels.nbytes, pixels
-        return pixels
+
+def workers_that_fit(workers: int, batch_bytes: int) -> int:
+    """On Linux, batches travel through /dev/shm, of which a container may have only 64 MB."""
+    with suppress(OSError):
+        return min(
+            workers, shutil.disk_usage("/dev/shm").free // (_BATCHES_PER_WORKER * batch_bytes)
+        )
+    return workers
+
+
+def _raised(batch: Batch | DarknetError) -> Batch:
+    if isinstance(batch, DarknetError):
+        raise batch
+    return batch
+
+
+@contextmanager
+def _main_module_hidden() -> Iterator[None]:
+    """A spawned worker would run the caller's script again. Ours need nothing from it."""
+    main = sys.modules["__main__"]
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
 
 
 def _start_worker(_: int) -> None:
-    for stop in (signal.SIGINT, signal.SIGTERM):  # The main process saves first, then ends us.
-        signal.signal(stop, signal.SIG_IGN)
+    cv2.setNumThreads(0)  # The workers already fill the cores.
+    for number in interrupts.SIGNALS:  # The main process saves first, then ends us.
+        signal.signal(number, signal.SIG_IGN)

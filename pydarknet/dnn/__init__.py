@@ -10,7 +10,8 @@ from pydarknet.dnn.net import Net, Source
 
 __all__ = ["DetectionModel", "Net", "install", "readNet", "readNetFromDarknet"]
 
-_opencv_read_net, _opencv_detection_model = cv2.dnn.readNet, cv2.dnn.DetectionModel
+_opencv_read_net = cv2.dnn.readNet
+_opencv_detection_model = cv2.dnn.DetectionModel
 
 
 def readNetFromDarknet(
@@ -22,8 +23,8 @@ def readNetFromDarknet(
 ) -> Net:
     """From two paths, or two buffers."""
     if cfgFile is None:
-        cfgFile, darknetModel = bufferCfg, bufferModel
-    return Net.read(b"" if cfgFile is None else cfgFile, darknetModel)
+        return Net.read(b"" if bufferCfg is None else bufferCfg, bufferModel)
+    return Net.read(cfgFile, darknetModel)
 
 
 def readNet(*arguments: Any, **named: Any) -> Any:
@@ -41,7 +42,8 @@ class DetectionModel(_DetectionModel):
         return _opencv_detection_model(*filter(None, [network or model, config]))
 
     def __init__(self, model: Any = None, config: Any = "", *, network: Any = None) -> None:
-        super().__init__(network or (model if isinstance(model, Net) else readNet(model, config)))
+        net = network or model
+        super().__init__(net if isinstance(net, Net) else readNet(model, config))
 
 
 def install() -> None:

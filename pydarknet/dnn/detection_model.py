@@ -8,14 +8,20 @@ import numpy as np
 
 from pydarknet.dnn.net import Net, per_channel
 from pydarknet.errors import DarknetError
+from pydarknet.media.images import size_of
 from pydarknet.model.graph import parse_size
+from pydarknet.model.layers import Size
+from pydarknet.ops.boxes import scale_of
 
 
 class DetectionModel:
+    """Its methods are OpenCV's, and the setters return the model as OpenCV's do."""
+
     def __init__(self, network: Net) -> None:
         if not network.graph.heads:
-            raise DarknetError(f"{network.graph.cfg.origin} is a classifier, not a detector.")
-        self._net, network.suppresses = network, False
+            raise DarknetError(f"{network.graph.origin} is a classifier, not a detector.")
+        network.suppresses = False
+        self._net = network
         self._outputs: Sequence[str] = network.getUnconnectedOutLayersNames()
         self._across_classes = False
         self.setInputParams()
@@ -28,52 +34,76 @@ class DetectionModel:
         swapRB: bool = False,
         crop: bool = False,
     ) -> None:
-        self._scale, self._mean, self._swap, self._crop = scale, mean, swapRB, crop
-        self._size = parse_size(tuple(size)) if size else self._net.graph.size  # type: ignore[arg-type]
+        """All that `blobFromImage` is to be given. The size is the cfg's by default."""
+        self._scale = scale
+        self._size = parse_size((size[0], size[1])) if size else self._net.graph.size
+        self._mean = mean
+        self._swap = swapRB
+        self._crop = crop
 
     def setInputSize(
         self, size: Any = None, height: int | None = None, *, width: int | None = None
     ) -> "DetectionModel":
-        return self._set(_size=parse_size(size if height is None else (width or size, height)))
+        """A pair, or a width and a height."""
+        self._size = parse_size(size if height is None else (width or size, height))
+        return self
 
     def setInputScale(self, scale: Any) -> "DetectionModel":
-        return self._set(_scale=scale)
+        """One factor, or one per channel."""
+        self._scale = scale
+        return self
 
     def setInputMean(self, mean: Any) -> "DetectionModel":
-        return self._set(_mean=mean)
+        """What is subtracted before scaling."""
+        self._mean = mean
+        return self
 
     def setInputSwapRB(self, swapRB: bool) -> "DetectionModel":
-        return self._set(_swap=swapRB)
+        """Darknet's models need this for BGR images."""
+        self._swap = swapRB
+        return self
 
     def setInputCrop(self, crop: bool) -> "DetectionModel":
-        return self._set(_crop=crop)
+        """Crop the centre, in place of stretching."""
+        self._crop = crop
+        return self
 
     def setOutputNames(self, outNames: Sequence[str]) -> "DetectionModel":
-        return self._set(_outputs=outNames)
+        """The layers that `predict` returns."""
+        self._outputs = outNames
+        return self
 
     def setNmsAcrossClasses(self, value: bool) -> "DetectionModel":
-        return self._set(_across_classes=value)
+        """Let boxes of different classes suppress one another."""
+        self._across_classes = value
+        return self
 
     def getNmsAcrossClasses(self) -> bool:
+        """What `setNmsAcrossClasses` was given."""
         return self._across_classes
 
     def setPreferableBackend(self, backendId: int) -> "DetectionModel":
+        """There is one back end."""
         return self
 
     def enableWinograd(self, useWinograd: bool) -> "DetectionModel":
+        """It is used wherever it is faster."""
         return self
 
     def setPreferableTarget(self, targetId: int) -> "DetectionModel":
+        """The CPU, CUDA, or CUDA in fp16."""
         self._net.setPreferableTarget(targetId)
         return self
 
     def predict(self, frame: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The output layers' rows for an image."""
         if not isinstance(frame, np.ndarray) or not frame.size:
             raise DarknetError("Expected an image array. Did cv2.imread fail?")
         first, *others = np.ravel(self._scale).tolist()
-        scale = 1.0 if any(others) else first
+        is_per_channel = any(others)
+        scale = 1.0 if is_per_channel else first
         blob = cv2.dnn.blobFromImage(frame, scale, self._size, self._mean, self._swap, self._crop)
-        if any(others):
+        if is_per_channel:
             blob *= per_channel(self._scale, blob.shape[1])
         self._net.setInput(blob)
         return self._net.forward(self._outputs)
@@ -83,23 +113,29 @@ class DetectionModel:
     ) -> tuple[Any, Any, Any]:
         """Class ids, scores, and boxes as left, top, width and height. Empty tuples if none."""
         least = np.float32(confThreshold)
-        rows = np.vstack([rows[rows[:, 4] >= least] for rows in self.predict(frame)])
+        rows = np.vstack([head[head[:, 4] >= least] for head in self.predict(frame)])
         rows = rows[rows[:, 5:].max(1) >= least]
-        ids, scores = rows[:, 5:].argmax(1).astype(np.int32), rows[:, 5:].max(1)
-        extent = np.array(frame.shape[1::-1], np.int32)
-        scaled = rows[:, :4] * np.tile(extent, 2).astype(np.float32)
-        centre, sides = np.split(scaled.clip(-1e9, 1e9).astype(np.int32), 2, 1)
-        corner = (centre - sides // 2).clip(0, extent - 1)
-        boxes = np.hstack([corner, sides.clip(1, extent - corner)])
+        class_ids = rows[:, 5:].argmax(1).astype(np.int32)
+        scores = rows[:, 5:].max(1)
+        boxes = _whole_pixels(rows[:, :4], size_of(frame))
+
         kept = list(range(len(rows)))
         if nmsThreshold:
-            groups, kept = ids * (not self._across_classes), []
-            for members in (np.flatnonzero(groups == group) for group in np.unique(groups)):
-                candidates = boxes[members].tolist(), scores[members].tolist()
-                picks = cv2.dnn.NMSBoxes(*candidates, confThreshold, nmsThreshold)
+            groups = np.zeros_like(class_ids) if self._across_classes else class_ids
+            kept = []
+            for group in np.unique(groups):
+                members = np.flatnonzero(groups == group)
+                picks = cv2.dnn.NMSBoxes(
+                    boxes[members].tolist(), scores[members].tolist(), confThreshold, nmsThreshold
+                )
                 kept += members[list(picks)].tolist()
-        return (ids[kept], scores[kept], boxes[kept]) if kept else ((), (), ())
+        return (class_ids[kept], scores[kept], boxes[kept]) if kept else ((), (), ())
 
-    def _set(self, **values: Any) -> "DetectionModel":
-        vars(self).update(values)
-        return self
+
+def _whole_pixels(centred: np.ndarray, size: Size) -> np.ndarray:
+    """Left, top, width and height inside the image, truncated at each step as OpenCV does."""
+    extent = np.array(size, np.int32)
+    scaled = (centred * scale_of(size)).clip(-1e9, 1e9).astype(np.int32)
+    centre, sides = np.split(scaled, 2, 1)
+    corner = (centre - sides // 2).clip(0, extent - 1)
+    return np.hstack([corner, sides.clip(1, extent - corner)])

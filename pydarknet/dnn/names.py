@@ -34,6 +34,8 @@ _TYPES = {
 
 
 class NamedLayer(NamedTuple):
+    """One of OpenCV's layers, and the section that it is part of."""
+
     name: str
     section: int
     is_last: bool
@@ -41,11 +43,13 @@ class NamedLayer(NamedTuple):
 
     @property
     def type(self) -> str:
+        """OpenCV's name for this kind of layer."""
         stem = self.name.rpartition("_")[0]
         return _TYPES.get(stem, stem.capitalize())
 
 
 def opencv_layers(graph: Graph) -> list[NamedLayer]:
+    """In OpenCV's order."""
     named = []
     for layer in graph.layers:
         names = _names(layer)
@@ -58,8 +62,9 @@ def _names(layer: Layer) -> list[str]:
     if isinstance(layer, Head):
         return [f"permute_{i}", "detection_out" if isinstance(layer, Region) else f"yolo_{i}"]
     if isinstance(layer, Route):
-        stem = "concat" if len(layer.sources) > 1 else "slice" if layer.groups > 1 else "identity"
-        return [f"{stem}_{i}"]
+        if len(layer.sources) > 1:
+            return [f"concat_{i}"]
+        return [f"slice_{i}" if layer.groups > 1 else f"identity_{i}"]
     names = [f"{_STEMS.get(layer.kind, layer.kind)}_{i}"]
     if isinstance(layer, Convolutional) and layer.normalized:
         names.append(f"bn_{i}")

@@ -1,9 +1,9 @@
 """`cv2.dnn.Net` for Darknet models."""
 
-import dataclasses
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import cv2
@@ -14,40 +14,50 @@ from torch import Tensor
 from pydarknet.dnn.names import NamedLayer, opencv_layers
 from pydarknet.errors import DarknetError, suggest
 from pydarknet.model.cfg import Cfg
+from pydarknet.model.formats.darknet_weights import WeightsFile
 from pydarknet.model.graph import Graph
 from pydarknet.model.layers import Size
 from pydarknet.model.layers.classification import Connected
-from pydarknet.model.weights import Weights, WeightsFile
-from pydarknet.ops.boxes import nms, to_corners
+from pydarknet.model.layers.convolution import NORM_EPSILON
+from pydarknet.model.weights import Weights
+from pydarknet.ops.boxes import to_corners
 from pydarknet.ops.decode import HeadDecoder
+from pydarknet.ops.nms import nms
+from pydarknet.runtime.backend import Program
 from pydarknet.runtime.engine import Engine
 from pydarknet.util import files
 from pydarknet.zoo.loading import load_graph, refuse_swapped, require_file
 
 log = logging.getLogger(__name__)
 Source = files.PathLike | bytes | bytearray | memoryview | np.ndarray
-_EPSILON_GAP = 1e-5 - 1e-6
+_EPSILON_GAP = NORM_EPSILON - 1e-6
 """OpenCV's batch norm adds less to the variance than Darknet's."""
 
 
 class Net:
-    def __init__(self, model: Weights) -> None:
+    """Its methods are OpenCV's, with OpenCV 4.14's layer names, shapes and row order."""
+
+    def __init__(self, weights: Weights) -> None:
         tensors = {
             key: values - _EPSILON_GAP if key.endswith("running_var") else values
-            for key, values in model.tensors.items()
+            for key, values in weights.tensors.items()
         }
-        self.graph, self._model = model.graph, dataclasses.replace(model, tensors=tensors)
+        self._weights = replace(weights, tensors=tensors)
+        self.graph = weights.graph
         self.layers = {layer.name: layer for layer in opencv_layers(self.graph)}
         self.suppresses = True
         """OpenCV's [region] layer has an NMS of its own, which DetectionModel turns off."""
+        self._heads = {head.index: head for head in self.graph.heads}
         self._target: tuple[str | None, str] = None, "fp32"
-        self._engine: tuple[list[int], Engine] | None = None
-        self._graphs: dict[Size, Graph] = {}
+        """The device and the precision."""
+        self._program: tuple[list[NamedLayer], Program] | None = None
+        """For the layers that were last asked for."""
         self._input: Tensor | None = None
         self._ticks = 0
 
     @classmethod
     def read(cls, cfg: Source, weights: Source | None) -> "Net":
+        """From paths or buffers. Without weights, it can only be asked about its layers."""
         if isinstance(cfg, str | os.PathLike):
             refuse_swapped(cfg, weights if isinstance(weights, str | os.PathLike) else None)
             graph = load_graph(cfg)
@@ -62,12 +72,15 @@ class Net:
         return cls(WeightsFile(bytes(weights)).read(graph))
 
     def empty(self) -> bool:
+        """Never: a failure to read raises."""
         return False
 
     def getLayerNames(self) -> tuple[str, ...]:
+        """In order. The first has the id 1."""
         return tuple(self.layers)
 
     def getLayerId(self, layer: str) -> int:
+        """-1 if there is no such layer."""
         names = ["_input", *self.layers]
         return names.index(layer) if layer in names else -1
 
@@ -77,15 +90,25 @@ class Net:
         return self._layer(layerId if isinstance(layerId, str) else by_number.get(layerId, ""))
 
     def getUnconnectedOutLayersNames(self) -> tuple[str, ...]:
+        """The layers that nothing reads, which for a detector are its heads."""
         read = {source for layer in self.graph.layers for source in layer.sources}
         return tuple(n for n, x in self.layers.items() if x.is_last and x.section not in read)
 
     def getUnconnectedOutLayers(self) -> np.ndarray:
+        """The ids of those."""
         return np.array(list(map(self.getLayerId, self.getUnconnectedOutLayersNames())), np.int32)
 
     def getPerfProfile(self) -> tuple[int, np.ndarray]:
         """The last forward pass in ticks. Layers are fused, so the last one has all the time."""
         return self._ticks, np.append(np.zeros(len(self.layers) - 1), self._ticks)
+
+    def getFLOPS(self, netInputShape: Sequence[Any]) -> int:
+        """The arithmetic for a blob of this NCHW shape, or a list of one, as Darknet counts it."""
+        shape = np.ravel(netInputShape).tolist()
+        if len(shape) != 4:
+            raise DarknetError(f"Expected images, channels, height and width, not {netInputShape}.")
+        images, _, height, width = shape
+        return images * self.graph.resized((width, height)).flops
 
     def setPreferableBackend(self, backendId: int) -> None:
         """There is one back end. The target chooses the device."""
@@ -94,17 +117,20 @@ class Net:
         """It is used wherever it is faster, and is within rounding of the direct sum."""
 
     def setPreferableTarget(self, targetId: int) -> None:
+        """The CPU, CUDA, or CUDA in fp16."""
         precision = {cv2.dnn.DNN_TARGET_CUDA: "fp32", cv2.dnn.DNN_TARGET_CUDA_FP16: "fp16"}
         is_cuda = targetId in precision and torch.cuda.is_available()
         if not is_cuda and targetId != cv2.dnn.DNN_TARGET_CPU:
             log.warning(f"Target {targetId} is not available, so the network runs on the CPU.")
         target = ("cuda", precision[targetId]) if is_cuda else ("cpu", "fp32")
         if target != self._target:
-            self._target, self._engine = target, None
+            self._target = target
+            self._program = None
 
     def setInput(
         self, blob: np.ndarray, name: str = "", scalefactor: float = 1.0, mean: Any = 0
     ) -> None:
+        """Keep a copy of an NCHW blob, less `mean` and times `scalefactor`."""
         channels = self.graph.image.channels
         if np.ndim(blob) != 4 or blob.shape[1] != channels or not blob.size:
             raise DarknetError(
@@ -126,13 +152,11 @@ class Net:
             raise DarknetError("Call setInput before forward.")
         asked = outputName if outBlobNames is None else outBlobNames
         names = [asked or self.getLayerNames()[-1]] if isinstance(asked, str) else asked
-        start, layers = cv2.getTickCount(), list(map(self._layer, names))
-        size = self._input.shape[3], self._input.shape[2]
-        maps = self._engine_for(list(map(self._map_behind, layers)), size)(self._input)
-        outputs = [
-            self._present(layer, x, size).contiguous().cpu().numpy()
-            for layer, x in zip(layers, maps, strict=True)
-        ]
+        start = cv2.getTickCount()
+        layers = list(map(self._layer, names))
+        height, width = self._input.shape[2:]
+        wait = self._program_for(layers, (width, height))(self._input)
+        outputs = list(map(self._finish, layers, wait()))
         self._ticks = cv2.getTickCount() - start
         return outputs[0] if isinstance(asked, str) else tuple(outputs)
 
@@ -142,44 +166,66 @@ class Net:
         return self.layers[name]
 
     def _map_behind(self, layer: NamedLayer) -> int:
-        if self.graph.layers[layer.section] in self.graph.heads:
+        if layer.section in self._heads:
             return layer.section - 1
         if not layer.is_last:
-            last = next(n for n, x in self.layers.items() if x[1:] == (layer.section, True))
+            last = next(
+                n for n, x in self.layers.items() if x.section == layer.section and x.is_last
+            )
             raise DarknetError(f"{layer.name} is fused into {last}. Ask for that.")
         return layer.section
 
-    def _engine_for(self, results: list[int], size: Size) -> Engine:
-        if not self._model.tensors and self.graph.parameters:
-            raise DarknetError(f"{self.graph.cfg.origin} was read without weights.")
-        if size not in self._graphs:
-            self._graphs[size] = self.graph.resized(size)
-        if self._engine is None or self._engine[0] != results:
-            model = dataclasses.replace(self._model, graph=self._graphs[size])
-            self._engine = results, (engine := Engine(model, *self._target, results=results))
-            self._decoders = {h.index: HeadDecoder(h).to(engine.device) for h in self.graph.heads}
-        return self._engine[1]
+    def _program_for(self, layers: list[NamedLayer], size: Size) -> Program:
+        """An engine is tuned for its first size, and takes any other."""
+        if self._program and self._program[0] == layers:
+            return self._program[1]
+        if not self._weights.is_whole:
+            raise DarknetError(f"{self.graph.origin} was read without weights.")
+        device, precision = self._target
+        weights = replace(self._weights, graph=self.graph.resized(size))
+        engine = Engine(weights, device, precision, results=list(map(self._map_behind, layers)))
+        with engine.backend.exclusive():
+            decoders = {n: HeadDecoder(head).to(engine.device) for n, head in self._heads.items()}
 
-    def _present(self, layer: NamedLayer, x: Tensor, size: Size) -> Tensor:
-        """A head gives rows of box, objectness and scores, with low scores set to zero."""
-        head = next((head for head in self.graph.heads if head.index == layer.section), None)
+        def compute(images: Tensor) -> list[Tensor]:
+            size = images.shape[3], images.shape[2]
+            return [
+                _present(layer, x, decoders.get(layer.section), size).contiguous()
+                for layer, x in zip(layers, engine.forward(images), strict=True)
+            ]
+
+        self._program = layers, engine.backend.program(compute)
+        return self._program[1]
+
+    def _finish(self, layer: NamedLayer, x: Tensor) -> np.ndarray:
+        """On the host, since NMS depends on the values."""
+        head = self._heads.get(layer.section)
         if head is None:
-            is_flat = any(isinstance(x, Connected) for x in self.graph.layers[: layer.section + 1])
-            return x.flatten(1) if is_flat else x.reshape(*x.shape, *[1] * (4 - x.ndim))
-        if not layer.is_last:
-            return x.permute(0, 2, 3, 1)
-        boxes, objectness, scores = self._decoders[head.index](x, size)
-        scores = torch.threshold(scores, head.thresh, 0)
-        if self.suppresses and head.nms_threshold:
-            scores = _suppressed(boxes, scores, head.nms_threshold)
-        return torch.cat([boxes, objectness[..., None], scores], -1).squeeze(0)
+            earlier = self.graph.layers[: layer.section + 1]
+            is_flat = any(isinstance(each, Connected) for each in earlier)
+            x = x.flatten(1) if is_flat else x.reshape(*x.shape, *[1] * (4 - x.ndim))
+        elif layer.is_last:
+            if self.suppresses and head.nms_threshold:
+                x[..., 5:] = _suppressed(x[..., :4], x[..., 5:], head.nms_threshold)
+            x = x.squeeze(0)
+        return x.numpy()
+
+
+def _present(layer: NamedLayer, x: Tensor, decoder: HeadDecoder | None, size: Size) -> Tensor:
+    """A head gives rows of box, objectness and scores, with low scores set to zero."""
+    if decoder is None:
+        return x
+    if not layer.is_last:
+        return x.permute(0, 2, 3, 1)
+    boxes, objectness, scores = decoder(x, size)
+    scores = torch.threshold(scores, decoder.head.thresh, 0)
+    return torch.cat([boxes, objectness[..., None], scores], -1)
 
 
 def _suppressed(boxes: Tensor, scores: Tensor, limit: float) -> Tensor:
-    image, row, class_id = found = scores.nonzero(as_tuple=True)
-    kept = nms(
-        to_corners(boxes[image, row]), scores[found], image * scores.shape[2] + class_id, limit
-    )
+    image, row, class_id = scores.nonzero(as_tuple=True)
+    groups = image * scores.shape[2] + class_id
+    kept = nms(to_corners(boxes[image, row]), scores[image, row, class_id], groups, limit)
     where = image[kept], row[kept], class_id[kept]
     return torch.zeros_like(scores).index_put_(where, scores[where])
 

@@ -1,53 +1,102 @@
-"""Precision-recall curves and the confusion matrix."""
+"""Precision against recall, F1 against the threshold, and the confusion matrix."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm
 
-from pydarknet.evaluation.report import Report
-from pydarknet.util.charts import chart
+from pydarknet.evaluation.report import BACKGROUND, Report
+from pydarknet.util import fonts
+from pydarknet.util.charts import chart, set_lettering
 
-_NAMED_CURVES, _MATRIX_CLASSES = 10, 30
+_NAMED_CURVES = 10
+_MATRIX_CLASSES = 30
+_LONGEST_NAME = 24
+_AXIS = np.linspace(0, 1, 101)
 
 
 def draw(report: Report, folder: Path) -> None:
+    """Write the three charts."""
     commonest = sorted(range(len(report.classes)), key=lambda i: -report.classes[i].truths)
-    _curves(report, [i for i in commonest if report.classes[i].truths], folder)
-    _confusion(report, sorted(commonest[:_MATRIX_CLASSES]), folder)
+    present = [class_id for class_id in commonest if report.classes[class_id].truths]
+    _precision_and_recall(report, present, folder)
+    _f1(report, present, folder)
+    _confusion(report, commonest, folder)
 
 
-def _curves(report: Report, present: list[int], folder: Path) -> None:
-    recall = np.linspace(0, 1, 101)
-    with chart(
-        folder / "precision_recall.png", f"Precision and recall at IoU {report.iou:g}"
-    ) as axes:
-        lines, labels = [], []
-        for each in map(report.classes.__getitem__, present[:_NAMED_CURVES]):
-            lines += axes.plot(recall, each.curve, linewidth=1.2)
-            labels.append(f"{each.name[:24]} {each.ap:.1%}")
-        for each in map(report.classes.__getitem__, present[_NAMED_CURVES:]):
-            axes.plot(recall, each.curve, color="0.85", linewidth=0.6, zorder=1)
-        mean = np.mean([each.curve for each in report.classes], 0)
-        lines += axes.plot(recall, mean, color="black", linewidth=2.5)
-        axes.legend(lines, [*labels, f"mean {report.map:.1%}"], loc=2, bbox_to_anchor=(1, 1))
-        axes.set(xlabel="recall", ylabel="precision", xlim=(0, 1), ylim=(0, 1.02))
+def _name(report: Report, class_id: int, suffix: str = "") -> fonts.Lettering:
+    name = report.classes[class_id].name[:_LONGEST_NAME]
+    return fonts.lettering(name + suffix, stand_in=f"class {class_id}{suffix}")
 
 
-def _confusion(report: Report, shown: list[int], folder: Path) -> None:
-    names = [report.classes[i].name[:24] for i in shown]
-    names += ["other classes"] * (len(shown) < len(report.classes)) + ["background"]
-    places = {class_id: place for place, class_id in enumerate(shown)} | {-1: len(names) - 1}
+def _curves(
+    axes: Axes,
+    curves: Sequence[np.ndarray],
+    labels: Sequence[fonts.Lettering],
+    overall: np.ndarray,
+    overall_label: str,
+) -> None:
+    """The commonest classes in colour, the rest in grey, and a black line for them all."""
+    lines = []
+    for curve in curves[:_NAMED_CURVES]:
+        lines += axes.plot(_AXIS, curve, linewidth=1.2)
+    for curve in curves[_NAMED_CURVES:]:
+        axes.plot(_AXIS, curve, color="0.85", linewidth=0.6, zorder=1)
+    lines += axes.plot(_AXIS, overall, color="black", linewidth=2.5, zorder=1.5)
+    legend = axes.legend(lines, [" "] * len(lines), loc="upper left", bbox_to_anchor=(1, 1))
+    texts = [*labels[:_NAMED_CURVES], fonts.lettering(overall_label, overall_label)]
+    set_lettering(legend.get_texts(), texts)
+    axes.set(xlim=(0, 1), ylim=(0, 1.02))
+    axes.grid(alpha=0.3)
+
+
+def _precision_and_recall(report: Report, present: list[int], folder: Path) -> None:
+    curves = [report.classes[class_id].curve for class_id in present]
+    labels = [_name(report, i, f" {report.classes[i].ap:.1%}") for i in present[:_NAMED_CURVES]]
+    mean = np.mean(curves, 0) if curves else 0 * _AXIS
+    title = f"Precision and recall at IoU {report.iou:g}"
+    with chart(folder / "precision_recall.png", title) as axes:
+        _curves(axes, curves, labels, mean, f"mean {report.map_present:.1%}")
+        axes.set(xlabel="recall", ylabel="precision")
+
+
+def _f1(report: Report, present: list[int], folder: Path) -> None:
+    curves = [report.classes[class_id].f1_curve for class_id in present]
+    labels = [_name(report, class_id) for class_id in present[:_NAMED_CURVES]]
+    title = f"F1 is best at a threshold of {report.best_thresh:.2f}: {report.best_f1:.2f}"
+    with chart(folder / "f1.png", title) as axes:
+        _curves(axes, curves, labels, report.f1_curve, "all boxes")
+        axes.axvline(report.best_thresh, color="black", linestyle=":", linewidth=1)
+        axes.set(xlabel="threshold", ylabel=f"F1 at IoU {report.iou:g}")
+
+
+def _confusion(report: Report, commonest: list[int], folder: Path) -> None:
+    shown = sorted(commonest[:_MATRIX_CLASSES])
+    others = ["other classes"] if len(shown) < len(commonest) else []
+    names = [_name(report, class_id) for class_id in shown]
+    names += [fonts.lettering(text, text) for text in [*others, "background"]]
+    places = {class_id: place for place, class_id in enumerate(shown)}
+    places[BACKGROUND] = len(names) - 1
     counts = np.zeros((len(names), len(names)), int)
     for (actual, predicted), count in report.confusion.items():
-        counts[places.get(actual, -2), places.get(predicted, -2)] += count
-    shares, side = counts / counts.sum(1, keepdims=True).clip(min=1), 4 + 0.22 * len(names)
+        counts[places.get(actual, len(shown)), places.get(predicted, len(shown))] += count
+
+    # On a linear scale, the commonest class would wash out every mistake.
+    scale = LogNorm(vmin=0.6, vmax=max(counts.max(), 10))
+    side = 4 + 0.22 * len(names)
     title = f"Confusion at score {report.thresh:g} and IoU {report.iou:g}"
-    with chart(folder / "confusion.png", title, (side, side)) as axes:
-        axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
-        axes.set_xticks(range(len(names)), names, rotation=90)
-        axes.set_yticks(range(len(names)), names)
+    with chart(folder / "confusion.png", title, (side + 1, side)) as axes:
+        cells = axes.imshow(np.ma.masked_equal(counts, 0), cmap="Blues", norm=scale)
+        axes.figure.colorbar(cells, ax=axes, label="boxes", format="{x:g}", shrink=0.8)
+        texts = [name.text for name in names]
+        axes.set_xticks(range(len(names)), texts, rotation=90)
+        axes.set_yticks(range(len(names)), texts)
+        set_lettering(axes.get_xticklabels(), names)
+        set_lettering(axes.get_yticklabels(), names)
         axes.set(xlabel="predicted", ylabel="true")
         for row, column in zip(*counts.nonzero(), strict=True):
-            ink = "white" if shares[row, column] > 0.55 else "black"
-            text = str(counts[row, column])
-            axes.text(column, row, text, color=ink, size=8, ha="center", va="center")
+            count = counts[row, column]
+            ink = "white" if scale(count) > 0.55 else "black"
+            axes.text(column, row, str(count), color=ink, size=8, ha="center", va="center")

@@ -1,16 +1,18 @@
 """`valid`: result files for an evaluation server, at Darknet's settings for them."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from pydarknet.data.datafile import DataFile
+from typing_extensions import Unpack
+
+from pydarknet.data.formats.coco_json import CocoJson
 from pydarknet.errors import DarknetError
-from pydarknet.evaluation.evaluate import shared_names
-from pydarknet.evaluation.results import coco_entries, image_ids, write_voc
+from pydarknet.evaluation.classes import ClassMap
+from pydarknet.evaluation.evaluate import DetectorOptions, open_split
+from pydarknet.evaluation.server_formats import CocoResults, write_voc
 from pydarknet.inference.detector import Detector
-from pydarknet.media.sources import listed
-from pydarknet.util import files, progress
+from pydarknet.util import files, progress, writing
 
 log = logging.getLogger(__name__)
 
@@ -20,28 +22,35 @@ def write_submission(
     model: files.PathLike,
     weights: files.PathLike | None = None,
     *,
+    split: str | None = None,
     kind: str | None = None,
     out: files.PathLike | None = None,
     prefix: str | None = None,
-    **options: Any,
+    **options: Unpack[DetectorOptions],
 ) -> None:
-    """`prefix` starts the names of the files, in place of the usual ones."""
-    data_file = DataFile(data)
-    kind, folder = (
-        kind or data_file.text("eval", "voc"),
-        Path(out or data_file.text("results", "results")),
-    )
+    """`kind` is coco or voc. `prefix` starts the names of the files, in place of the usual ones."""
+    dataset, split = open_split(data, split)
+    usual_kind = "coco" if isinstance(dataset.reader, CocoJson) else "voc"
+    kind = kind or (dataset.settings.text("eval", usual_kind) if dataset.settings else usual_kind)
     if kind not in ("coco", "voc"):
         raise DarknetError(f"{data} has eval = {kind}, but results are written for coco or voc.")
-    paths = listed(data_file.file("valid"))
-    detector = Detector.load(model, weights, thresh=0.001, nms=0.6, **options)
-    detector.nms_in_pixels, names = True, shared_names(data_file, detector)
-    results = progress.track(detector.in_files(paths), "Detecting", len(paths))
+    folder = Path(out) if out else dataset.output_folder("results")
+    detector = Detector.load(model, weights, **options)
+    dataset.levels = detector.levels
+    dataset.fallback_classes = detector.graph.classes
+    class_map = ClassMap(dataset, detector)
+    samples = dataset.samples(split, needs_labels=False)
+
+    criteria = replace(detector.criteria(thresh=0.001, nms=0.6), nms_in_pixels=True)
+    stream = detector.in_files([sample.path for sample in samples], criteria)
+    results = map(class_map, progress.track(stream, "Detecting", len(samples)))
     if kind == "voc":
-        write_voc(results, names, folder, prefix or "comp4_det_test_")
+        write_voc(results, class_map.names, folder, prefix or "comp4_det_test_")
     else:
-        ids = image_ids(paths)
-        with files.json_array(folder / f"{prefix or 'coco_results'}.json") as write:
-            for found in results:
-                write(*coco_entries(found, ids[str(found.source)]))
-    log.info(f"Wrote {kind.upper()} results for {len(paths):,} images to {folder}")
+        server = CocoResults(dataset, split, samples, class_map.names)
+        path = folder / f"{prefix or 'coco_results'}.json"
+        writing.check_json_output(path, *dataset.reader.own_files())
+        with writing.json_array(path) as write:
+            for number, found in enumerate(results):
+                write(*server.entries(number, found))
+    log.info(f"Wrote {kind.upper()} results for {len(samples):,} images to {folder}")

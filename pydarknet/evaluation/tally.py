@@ -1,85 +1,136 @@
 """Darknet's mAP, as an accumulator that is fed one image at a time."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from pydarknet.errors import DarknetError
-from pydarknet.evaluation.report import ClassReport, Report
+from pydarknet.evaluation.report import BACKGROUND, ClassReport, ImageCounts, Report
 from pydarknet.inference.detections import Detections
-from pydarknet.ops.boxes import iou, to_corners
+from pydarknet.ops.boxes import area, intersection, iou, scale_of, sides, to_corners
 
-_PAIRS = 1 << 21
+_MOST_PAIRS = 1 << 21
+_MOST_POINTS = 10_001
+_NEAR = 0.3
+_CURVE = np.linspace(0, 1, 101)
 _ENTRY = np.dtype([("score", "f4"), ("class_id", "i4"), ("hit", "?"), ("tp", "?"), ("iou", "f4")])
 """`hit` is the first claim on a truth by score, for AP. `tp` is the first in Darknet's list."""
 
 
+class Verdict(NamedTuple):
+    """One image's detections above the threshold, and its truths, each told right from wrong."""
+
+    found: Detections
+    actual: np.ndarray
+    """For each detection, the class of the truth that it stands for, or `BACKGROUND`."""
+    labels: np.ndarray
+    predicted: np.ndarray
+    """For each truth, the class that it was found as, or `BACKGROUND`."""
+
+    @property
+    def is_unlabelled(self) -> np.ndarray:
+        """Which detections are nowhere near a label, unlike duplicates and loose boxes."""
+        overlap, _ = _best_truth(self.found, self.labels, same_class=False)
+        return (self.actual == BACKGROUND) & (overlap < _NEAR)
+
+    @property
+    def counts(self) -> ImageCounts:
+        """How many there are of each kind."""
+        found = int((self.actual == self.found.class_ids).sum())
+        false = int((self.actual == BACKGROUND).sum())
+        return ImageCounts(
+            file=str(self.found.source),
+            found=found,
+            missed=int((self.predicted == BACKGROUND).sum()),
+            false=false,
+            confused=len(self.found) - found - false,
+        )
+
+
 class Tally:
+    """`iou`, `points` and `thresh` are as for `evaluate`."""
+
     def __init__(
         self, names: Sequence[str], iou: float = 0.5, points: int = 0, thresh: float = 0.25
     ) -> None:
-        if not (0 <= iou < 1 and 0 <= thresh <= 1) or points not in (0, *range(2, 10_002)):
+        are_shares = 0 <= iou < 1 and 0 <= thresh <= 1
+        if not are_shares or points == 1 or not 0 <= points <= _MOST_POINTS:
             raise DarknetError("iou and thresh are from 0 to 1, and points is 0, or 2 to 10,001.")
-        self.names, self.iou, self.points, self.thresh = names, iou, points, thresh
+        self.names = names
+        self.iou = iou
+        self.points = points
+        self.thresh = thresh
         self._entries = [np.zeros(0, _ENTRY)]
         self._truths = np.zeros(len(names), int)
-        self._confusion = Counter[tuple[int, int]]()
+        self._confusion: Counter[tuple[int, int]] = Counter()
+        self._per_image: list[ImageCounts] = []
 
     def add(
-        self, found: Detections, labels: np.ndarray, difficult: np.ndarray | None = None
-    ) -> None:
-        """`found` must be best first. Labels are rows of class, x, y, width and height."""
-        overlap, truth = _best_truth(found, labels)
-        matched = overlap > self.iou
-        entries = np.zeros(len(found), _ENTRY)
-        entries["score"], entries["class_id"], entries["iou"] = (
-            found.scores,
-            found.class_ids,
-            overlap,
-        )
-        # Later claimants of a truth are false, and do not fall back to another truth.
-        entries["hit"][_first_claims(truth, matched)] = True
-        listed = np.argsort(-(found.scores if found.precedence is None else found.precedence))
-        entries["tp"][listed[_first_claims(truth[listed], matched[listed])]] = True
-        counted = np.ones(len(found), bool)
-        if difficult is not None:
-            counted = matched | (_best_truth(found, difficult)[0] <= self.iou)
-        self._entries.append(entries[counted])
-        self._truths += np.bincount(labels[:, 0].astype(int), minlength=len(self.names))
-        confident = counted & (found.scores > self.thresh)
-        self._confuse(found, labels, confident, entries["hit"] & confident, truth)
-
-    def _confuse(
         self,
         found: Detections,
         labels: np.ndarray,
-        confident: np.ndarray,
-        hits: np.ndarray,
-        truth: np.ndarray,
-    ) -> None:
-        """Pair the false detections with the missed truths of other classes that they cover."""
-        false, missed = found[confident & ~hits], np.delete(labels, truth[hits], 0)
-        overlap, covered = _best_truth(false, missed, same_class=False)
+        difficult: np.ndarray | None = None,
+        crowds: np.ndarray | None = None,
+    ) -> Verdict:
+        """`found` must be best first. Labels are rows of class, x, y, width and height."""
+        overlap, truth = _best_truth(found, labels)
+        is_matched = overlap > self.iou
+        entries = np.zeros(len(found), _ENTRY)
+        entries["score"] = found.scores
+        entries["class_id"] = found.class_ids
+        entries["iou"] = overlap
+        # Later claimants of a truth are false, and do not fall back to another truth.
+        entries["hit"][_first_claims(truth, is_matched)] = True
+        listed = np.argsort(-(found.scores if found.precedence is None else found.precedence))
+        entries["tp"][listed[_first_claims(truth[listed], is_matched[listed])]] = True
+
+        is_counted = np.ones(len(found), bool)
+        for ignored, measure in ((difficult, iou), (crowds, _share_inside)):
+            if ignored is not None:
+                overlap, _ = _best_truth(found, ignored, measure=measure)
+                is_counted &= is_matched | (overlap <= self.iou)
+        self._entries.append(entries[is_counted])
+        self._truths += np.bincount(labels[:, 0].astype(int), minlength=len(self.names))
+
+        shown = is_counted & (found.scores > self.thresh)
+        verdict = self._judge(found[shown], labels, entries["hit"][shown], truth[shown])
+        missed = labels[verdict.predicted == BACKGROUND, 0].astype(int).tolist()
+        predictions = verdict.found.class_ids.tolist()
+        self._confusion.update(zip(verdict.actual.tolist(), predictions, strict=True))
+        self._confusion.update((class_id, BACKGROUND) for class_id in missed)
+        self._per_image.append(verdict.counts)
+        return verdict
+
+    def _judge(
+        self, found: Detections, labels: np.ndarray, is_hit: np.ndarray, truth: np.ndarray
+    ) -> Verdict:
+        """False detections are paired with the missed truths of other classes that they cover."""
+        actual = np.where(is_hit, found.class_ids, BACKGROUND)
+        predicted = np.full(len(labels), BACKGROUND)
+        predicted[truth[is_hit]] = found.class_ids[is_hit]
+        false = np.flatnonzero(~is_hit)
+        missed = np.flatnonzero(predicted == BACKGROUND)
+        overlap, covered = _best_truth(found[false], labels[missed], same_class=False)
         claims = _first_claims(covered, overlap > self.iou)
-        actual = np.full(len(false), -1)
-        actual[claims] = missed[covered[claims], 0]
-        unseen = np.delete(missed[:, 0], covered[claims]).astype(int)
-        self._confusion.update((class_id, class_id) for class_id in found.class_ids[hits].tolist())
-        self._confusion.update(zip(actual.tolist(), false.class_ids.tolist(), strict=True))
-        self._confusion.update((class_id, -1) for class_id in unseen.tolist())
+        actual[false[claims]] = labels[missed[covered[claims]], 0]
+        predicted[missed[covered[claims]]] = found.class_ids[false[claims]]
+        return Verdict(found, actual, labels, predicted)
 
     def report(self) -> Report:
+        """The figures of all that has been added."""
         entries = np.concatenate(self._entries)
         entries = entries[np.argsort(-entries["score"], kind="stable")]
         by_class = entries[np.argsort(entries["class_id"], kind="stable")]
         ends = np.bincount(entries["class_id"], minlength=len(self.names)).cumsum()
         classes = list(map(self._class_report, self.names, np.split(by_class, ends), self._truths))
-        confident = entries[entries["score"] > self.thresh]
-        f1 = 2 * entries["tp"].cumsum() / (np.arange(1, len(entries) + 1) + self._truths.sum())
-        lower = np.append(entries["score"][1:], 0)
-        f1 = np.append(np.where(lower < entries["score"], f1, 0), 0)  # No threshold splits a tie.
+        shown = entries[entries["score"] > self.thresh]
+        # A threshold at each score lets the higher ones through. So none splits a tie.
+        thresholds = np.append(entries["score"], 0)
+        f1 = _f1(entries, self._truths.sum(), thresholds)
         return Report(
             tp=sum(each.tp for each in classes),
             fp=sum(each.fp for each in classes),
@@ -88,44 +139,77 @@ class Tally:
             iou=self.iou,
             points=self.points,
             thresh=self.thresh,
-            images=len(self._entries) - 1,
+            images=len(self._per_image),
             detections=len(entries),
-            average_iou=float(confident["iou"][confident["tp"]].sum() / max(len(confident), 1)),
+            average_iou=float(shown["iou"][shown["tp"]].sum() / max(len(shown), 1)),
             best_f1=float(f1.max()),
-            best_thresh=float(lower[f1.argmax()]),
+            best_thresh=float(thresholds[f1.argmax()]),
+            f1_curve=_f1(entries, self._truths.sum(), _CURVE),
             confusion=self._confusion,
+            per_image=self._per_image,
         )
 
     def _class_report(self, name: str, entries: np.ndarray, truths: int) -> ClassReport:
         hits = entries["hit"]
         recall = hits.cumsum() / max(truths, 1)
         precision = hits.cumsum() / np.arange(1, len(hits) + 1)
-        best = np.append(np.maximum.accumulate(precision[::-1])[::-1], 0)
+        envelope = np.maximum.accumulate(precision[::-1])[::-1]
 
-        def curve(points: int) -> np.ndarray:
-            return best[np.searchsorted(recall, np.linspace(0, 1, points))]
+        def curve(recalls: np.ndarray) -> np.ndarray:
+            return np.append(envelope, 0)[np.searchsorted(recall, recalls)]
 
-        ap = curve(self.points).mean() if self.points else best[:-1][hits].sum() / max(truths, 1)
-        confident = entries["tp"][entries["score"] > self.thresh]
-        tp = int(confident.sum())
-        return ClassReport(tp, len(confident) - tp, int(truths) - tp, name, float(ap), curve(101))
+        if self.points:
+            ap = curve(np.linspace(0, 1, self.points)).mean()
+        else:
+            ap = envelope[hits].sum() / max(truths, 1)
+        shown = entries["tp"][entries["score"] > self.thresh]
+        tp = int(shown.sum())
+        return ClassReport(
+            tp=tp,
+            fp=len(shown) - tp,
+            fn=int(truths) - tp,
+            name=name,
+            ap=float(ap),
+            curve=curve(_CURVE),
+            f1_curve=_f1(entries, truths, _CURVE),
+        )
+
+
+def _f1(entries: np.ndarray, truths: int, thresholds: np.ndarray) -> np.ndarray:
+    """Of the entries, which are best first, that score above each threshold."""
+    passing = np.searchsorted(-entries["score"], -thresholds)
+    true = np.append(0, entries["tp"].cumsum())[passing]
+    return 2 * true / np.maximum(passing + truths, 1)
+
+
+def _share_inside(boxes: Tensor, regions: Tensor) -> Tensor:
+    return (intersection(boxes, regions) / area(sides(boxes))).nan_to_num(0)
 
 
 def _best_truth(
-    found: Detections, labels: np.ndarray, same_class: bool = True
+    found: Detections,
+    labels: np.ndarray,
+    same_class: bool = True,
+    measure: Callable[[Tensor, Tensor], Tensor] = iou,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For each detection, its highest IoU with a truth, and which truth that is."""
-    overlap, truth = np.zeros(len(found), np.float32), np.zeros(len(found), int)
-    if len(labels):
-        truths = to_corners(torch.from_numpy(labels[:, 1:])) * torch.tensor(found.size * 2)
-        step = _PAIRS // len(labels)
-        for part in (slice(start, start + step) for start in range(0, len(found), step)):
-            matrix = iou(torch.from_numpy(found.boxes[part, None]), truths).numpy()
-            if same_class:
-                matrix *= found.class_ids[part, None] == labels[:, 0]
-            overlap[part], truth[part] = matrix.max(1), matrix.argmax(1)
+    """For each detection, its highest overlap with a truth, and which truth that is."""
+    overlap = np.zeros(len(found), np.float32)
+    truth = np.zeros(len(found), int)
+    if not len(labels):
+        return overlap, truth
+    truths = torch.from_numpy(to_corners(labels[:, 1:]) * scale_of(found.size))
+    step = max(_MOST_PAIRS // len(labels), 1)
+    for start in range(0, len(found), step):
+        part = slice(start, start + step)
+        matrix = measure(torch.from_numpy(found.boxes[part, None]), truths).numpy()
+        if same_class:
+            matrix = np.where(found.class_ids[part, None] == labels[:, 0], matrix, 0)
+        overlap[part] = matrix.max(1)
+        truth[part] = matrix.argmax(1)
     return overlap, truth
 
 
-def _first_claims(truth: np.ndarray, claims: np.ndarray) -> np.ndarray:
-    return np.flatnonzero(claims)[np.unique(truth[claims], return_index=True)[1]]
+def _first_claims(truth: np.ndarray, is_claim: np.ndarray) -> np.ndarray:
+    """The places of the first claim on each truth."""
+    _, firsts = np.unique(truth[is_claim], return_index=True)
+    return np.flatnonzero(is_claim)[firsts]

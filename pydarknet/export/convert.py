@@ -2,12 +2,17 @@
 
 import logging
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from pydarknet.errors import DarknetError
-from pydarknet.model.graph import Graph, SizeLike
-from pydarknet.model.weights import Weights, is_pt
-from pydarknet.util import files
+from pydarknet.model import formats
+from pydarknet.model.cfg import NET
+from pydarknet.model.formats.pt import is_pt
+from pydarknet.model.graph import SizeLike
+from pydarknet.model.levels import LevelsLike
+from pydarknet.model.weights import Weights
+from pydarknet.util import files, writing
 from pydarknet.zoo.loading import Names, is_whole_model, load_weights
 
 log = logging.getLogger(__name__)
@@ -21,35 +26,43 @@ def convert(
     names: Names | None = None,
     size: SizeLike | None = None,
     letterbox: bool | None = None,
+    levels: LevelsLike | None = None,
     layers: int | None = None,
     calibration: files.PathLike | None = None,
     dynamic_size: bool = False,
+    overwrite: bool = False,
 ) -> None:
+    """Write a model in the format of `out`'s suffix. The options are those of the command."""
     out = Path(out)
-    layers, kind = _layers_in_name(out) if layers is None else layers, out.suffix.lower()
+    is_onnx = out.suffix.lower() == ".onnx"
+    layers = layers or _layers_in_name(out)
     _check_request(out, layers, calibration is not None, dynamic_size)
-    files.refuse_overwriting(out, model, weights, names)
-    is_backbone = layers is not None or (is_pt(model) and kind != ".onnx" and not calibration)
-    loaded = load_weights(model, weights, names=names, size=size, partial=is_backbone)
-    loaded.training = None
+    writing.refuse_overwriting(out, model, weights, names)
+    may_be_backbone = layers is not None or (is_pt(model) and not is_onnx and not calibration)
+    loaded = load_weights(
+        model, weights, names=names, size=size, levels=levels, partial=may_be_backbone
+    )
+    loaded = replace(loaded, training=None)
     if letterbox is not None:
-        loaded.graph = Graph(loaded.graph.cfg.edited({-1: {"letter_box": letterbox}}))
+        loaded = replace(loaded, graph=loaded.graph.edited({NET: {"letter_box": letterbox}}))
     if calibration is not None:
-        from pydarknet.inference.predictor import calibrate
+        from pydarknet.inference.predictor import calibrated
 
-        calibrate(loaded, calibration)
-    if kind == ".onnx":
-        from pydarknet.export.onnx import export_onnx
+        loaded = calibrated(loaded, calibration)
+
+    if is_onnx:
+        from pydarknet.export import onnx
         from pydarknet.network import Network
 
-        export_onnx(Network(loaded), out, dynamic_size)
+        if writing.holds_data(out) and not (overwrite or onnx.is_ours(out)):
+            raise DarknetError(f"{out} exists and is not our export. To replace it: --overwrite.")
+        onnx.export_onnx(Network(loaded), out, dynamic_size)
     elif layers is not None:
-        loaded.backbone(layers).save(out)
-    elif is_whole_model(model) and not is_pt(out):
-        _unpack(loaded, out)
+        _save(loaded.backbone(layers), out, {}, overwrite)
     else:
-        loaded.save(out)
-    log.info(f"Wrote {out}")
+        is_unpacking = is_whole_model(model) and not is_pt(out)
+        _save(loaded, out, _companions(loaded, out) if is_unpacking else {}, overwrite)
+    log.info(f"Wrote {out}" if loaded.is_whole else f"Wrote {out}, which is only a backbone")
 
 
 def _layers_in_name(out: Path) -> int | None:
@@ -71,13 +84,26 @@ def _check_request(out: Path, layers: int | None, calibrates: bool, dynamic_size
         raise DarknetError("--dynamic-size is for .onnx files.")
 
 
-def _unpack(model: Weights, out: Path) -> None:
-    """The weights, with the cfg and names that they are useless without."""
-    texts = {out.with_suffix(".cfg"): model.graph.cfg.text}
-    if model.names:
-        texts[out.with_suffix(".names")] = "".join(f"{name}\n" for name in model.names)
-    for path, text in texts.items():
-        files.refuse_different(path, text)
-    for path, text in texts.items():
-        files.write_unless_different(path, text)
-    model.save(out)
+def _companions(weights: Weights, out: Path) -> dict[Path, str]:
+    """The cfg and names that a .weights file is useless without."""
+    texts = {out.with_suffix(".cfg"): weights.graph.cfg.text}
+    if weights.names:
+        texts[out.with_suffix(".names")] = "".join(f"{name}\n" for name in weights.names)
+    return texts
+
+
+def _save(weights: Weights, out: Path, companions: dict[Path, str], overwrite: bool) -> None:
+    """Nothing is written until it is clear that everything may be."""
+    for path, text in companions.items():
+        writing.refuse_different(path, text)
+    if writing.holds_data(out) and not (overwrite or _holds(out, weights)):
+        raise DarknetError(f"{out} exists with other contents. To replace it, add --overwrite.")
+    for path, text in companions.items():
+        writing.write_unless_different(path, text)
+    formats.save(weights, out)
+
+
+def _holds(path: Path, weights: Weights) -> bool:
+    with files.reporting(path), open(path, "rb") as file:
+        is_same = all(file.read(len(piece)) == piece for piece in formats.serialize(weights, path))
+        return is_same and not file.read(1)

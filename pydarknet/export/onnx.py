@@ -3,6 +3,8 @@
 import json
 import logging
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,19 +12,21 @@ from torch import Tensor, nn
 
 from pydarknet.errors import DarknetError, import_extra
 from pydarknet.model.graph import Graph
+from pydarknet.model.weights import numbered_names
 from pydarknet.network import Network
 from pydarknet.ops.decode import Decoder
-from pydarknet.util import files
-from pydarknet.zoo.loading import numbered_names
+from pydarknet.util import files, writing
 
 _MOST_PARAMETERS = 500_000_000
 """Protocol buffers end at 2 GB."""
+_INTERPOLATION = "bilinear, corners aligned"
 
 
 class _Decoded(nn.Module):
     def __init__(self, network: Network) -> None:
         super().__init__()
-        self.network, self.decoder = network, Decoder(network.graph)
+        self.network = network
+        self.decoder = Decoder(network.graph)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         maps = self.network(images)
@@ -36,15 +40,15 @@ def export_onnx(network: Network, path: files.PathLike, dynamic_size: bool = Fal
     """Write `images` -> `boxes` and `scores`, before NMS. The batch size is always free."""
     for module in ("onnx", "onnxscript"):
         import_extra(module, "onnx")
-    graph, axes = network.graph, dict[int, Any]({0: torch.export.Dim("batch")})
+    graph = network.graph
+    axes: dict[int, Any] = {0: torch.export.Dim("batch")}
     if graph.parameters > _MOST_PARAMETERS:
         raise DarknetError(f"{graph.cfg.origin} is too large for one ONNX file.")
     if dynamic_size:
-        graph.resized([2 * side for side in graph.size])  # type: ignore[arg-type]
+        width, height = graph.size
+        graph.resized((2 * width, 2 * height))  # Refuses a network that takes only one size.
         axes |= {2: "height", 3: "width"}
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with _quiet_exporter():
         program = torch.onnx.export(
             _Decoded(network.copy()).eval(),
             (torch.zeros(2, *graph.image),),
@@ -58,11 +62,31 @@ def export_onnx(network: Network, path: files.PathLike, dynamic_size: bool = Fal
     program.model.metadata_props.update(_metadata(graph, network.names))
     for node in program.model.graph.all_nodes():  # Stack traces, with this machine's paths.
         node.metadata_props.clear()
-    files.write_bytes(path, program.model_proto.SerializeToString())
+    writing.write_bytes(path, program.model_proto.SerializeToString())
+
+
+def is_ours(path: files.PathLike) -> bool:
+    """Whether an ONNX file ends in the metadata that we write."""
+    return _INTERPOLATION.encode() in files.last_bytes(path)
+
+
+@contextmanager
+def _quiet_exporter() -> Iterator[None]:
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logger.setLevel(level)
 
 
 def _metadata(graph: Graph, names: list[str] | None) -> dict[str, str]:
-    fit = "centre crop" if not graph.heads else "letterbox" if graph.net.letter_box else "stretch"
+    fit = "centre crop"
+    if graph.heads:
+        fit = "letterbox" if graph.net.letter_box else "stretch"
     steps = {
         "size": graph.size,
         "layout": "NCHW",
@@ -70,7 +94,8 @@ def _metadata(graph: Graph, names: list[str] | None) -> dict[str, str]:
         "scale": 1 / 255,
         "fit": fit,
         "padding": 0.5,
-        "interpolation": "bilinear, corners aligned",
+        "interpolation": _INTERPOLATION,
+        "levels": graph.net.levels,
     }
     found = {"names": names or numbered_names(graph.classes), "preprocessing": steps}
     if graph.heads:

@@ -1,27 +1,27 @@
 """What a detector found in one image."""
 
-import io
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
 
 from pydarknet.errors import DarknetError
-from pydarknet.media import drawing
+from pydarknet.media import drawing, saving
 from pydarknet.media.images import Picture, to_pixels
 from pydarknet.model.layers import Size
-from pydarknet.util import files
+from pydarknet.model.levels import Levels
+from pydarknet.ops import boxes as box_ops
+from pydarknet.util import files, fonts, writing
 
-
-def to_relative(corners: np.ndarray, size: Size) -> np.ndarray:
-    """Centre x, centre y, width and height as fractions of an image, from corners in pixels."""
-    near, far = np.split(corners / (size * 2), 2, 1)
-    return np.hstack([(near + far) / 2, far - near])
+_NOTEBOOK_SIDE = 1280
 
 
 class Detection(NamedTuple):
+    """One box with one class. A list of these makes a data frame."""
+
     name: str
     score: float
     box: tuple[float, float, float, float]
@@ -45,8 +45,12 @@ class Detections:
     """The file, camera or stream."""
     frame: int | None = None
     """In a video, the frame's number from 1."""
+    time: float | None = None
+    """In a video, the seconds from its start."""
     precedence: np.ndarray | None = None
     """Highest first, the order in which Darknet would list them. Its count of TP depends on it."""
+    levels: Levels | None = None
+    """Black and white, if the image is deeper than 8 bits."""
 
     def __post_init__(self) -> None:
         if self.boxes.shape != (len(self), 4) or self.class_ids.shape != (len(self),):
@@ -54,52 +58,91 @@ class Detections:
 
     @property
     def names(self) -> list[str]:
+        """Each detection's class name."""
         return [self.class_names[class_id] for class_id in self.class_ids]
 
     @property
     def relative(self) -> np.ndarray:
         """Darknet's form: centre x, centre y, width and height as fractions of the image."""
-        return to_relative(self.boxes, self.size)
+        return box_ops.to_centred(self.boxes.astype(float) / box_ops.scale_of(self.size))
 
     def __len__(self) -> int:
         return len(self.scores)
 
     def __iter__(self) -> Iterator[Detection]:
-        columns = self.names, self.scores.tolist(), map(tuple, self.boxes.tolist())
-        return map(Detection, *columns, self.class_ids.tolist())
+        boxes = map(tuple, self.boxes.tolist())
+        return map(Detection, self.names, self.scores.tolist(), boxes, self.class_ids.tolist())
 
     def __getitem__(self, choice: Any) -> "Detections":
         """Those picked by a mask, a slice or indices, as in `found[found.scores > 0.5]`."""
         rows = np.atleast_1d(np.arange(len(self))[choice])
-        boxes, scores, class_ids = self.boxes[rows], self.scores[rows], self.class_ids[rows]
-        precedence = None if self.precedence is None else self.precedence[rows]
-        return replace(self, boxes=boxes, scores=scores, class_ids=class_ids, precedence=precedence)
+        return replace(
+            self,
+            boxes=self.boxes[rows],
+            scores=self.scores[rows],
+            class_ids=self.class_ids[rows],
+            precedence=None if self.precedence is None else self.precedence[rows],
+        )
 
     def clipped(self) -> "Detections":
         """With the boxes cut to the image."""
-        return replace(self, boxes=self.boxes.clip(0, np.array(self.size * 2, np.float32)))
+        width, height = self.size
+        return replace(self, boxes=box_ops.clip(self.boxes, (0, 0, width, height)))
 
     def summary(self) -> str:
+        """A count per class, as in `2 dog, 1 bicycle`."""
         counts = Counter(self.names).most_common()
         return ", ".join(f"{count} {name}" for name, count in counts) or "nothing"
 
     def __repr__(self) -> str:
-        return f"<Detections in {self.size[0]}x{self.size[1]}: {self.summary()}>"
+        width, height = self.size
+        return f"<Detections in {width}x{height}: {self.summary()}>"
 
-    def draw(self, image: Picture | None = None, scores: bool = True) -> np.ndarray:
-        """A BGR copy of the image, or of another of its size, with the boxes on it."""
-        canvas = to_pixels(self.image if image is None else image).copy()  # type: ignore[arg-type]
-        labels = [found.name + f" {found.score:.0%}" * scores for found in self]
+    def pixels(self) -> np.ndarray:
+        """The image, in BGR."""
+        if self.image is None:
+            raise DarknetError("These detections have no image. Give one to `draw`.")
+        return to_pixels(self.image, levels=self.levels)
+
+    def draw(
+        self,
+        image: Picture | None = None,
+        scores: bool = True,
+        *,
+        labels: Sequence[str] | None = None,
+        thickness: int | None = None,
+    ) -> np.ndarray:
+        """A BGR copy of the image with the boxes on it.
+
+        Args:
+            image: Another image of the same size to draw on.
+            scores: Whether each name is followed by its score.
+            labels: A text for each box, in place of its name and score.
+            thickness: Of the lines, in pixels. The default suits the image's size.
+        """
+        if labels is not None and len(labels) != len(self):
+            raise DarknetError(f"Expected {len(self)} labels, one per box, not {len(labels)}.")
+        if thickness is not None and thickness < 1:
+            raise DarknetError(f"A thickness is at least 1 pixel, not {thickness}.")
+        letterings = []
+        for number, (name, score, _, class_id) in enumerate(self):
+            suffix = f" {score:.0%}" if scores and labels is None else ""
+            text = name if labels is None else str(labels[number])
+            letterings.append(fonts.lettering(text + suffix, stand_in=f"class {class_id}{suffix}"))
         colours = [drawing.colour(class_id) for class_id in self.class_ids.tolist()]
-        return drawing.draw(canvas, self.boxes, labels, colours)
+        canvas = self.pixels() if image is None else to_pixels(image, levels=self.levels)
+        return drawing.draw(canvas.copy(), self.boxes, letterings, colours, thickness)
 
     def save(self, path: files.PathLike) -> None:
         """Write the drawing, in the format of the suffix."""
-        files.refuse_overwriting(path, self.source)
-        drawing.save(path, self.draw())
+        writing.refuse_overwriting(path, self.source)
+        saving.save(path, self.draw(), saving.mark_for(self.source))
 
     def _repr_png_(self) -> bytes:
-        picture = drawing.to_pillow(self.draw())
-        picture.thumbnail((1280, 1280))
-        picture.save(buffer := io.BytesIO(), "PNG")
-        return buffer.getvalue()
+        picture = self.draw()
+        width, height = self.size
+        zoom = _NOTEBOOK_SIDE / max(width, height)
+        if zoom < 1:
+            size = max(round(width * zoom), 1), max(round(height * zoom), 1)
+            picture = cv2.resize(picture, size, interpolation=cv2.INTER_AREA)
+        return saving.encode(picture, "PNG")

@@ -1,42 +1,43 @@
 """Detection as Darknet does it, on the fast path."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, cast, overload
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from pydarknet.errors import DarknetError, suggest
-from pydarknet.inference import tiling
+from pydarknet.errors import DarknetError
+from pydarknet.inference import inputs, tiling
+from pydarknet.inference.criteria import Classes, Criteria, class_numbers
 from pydarknet.inference.detections import Detections
-from pydarknet.inference.predictor import Predictor, batched, size_of
-from pydarknet.media import sources
-from pydarknet.media.fitting import Fit, restore
-from pydarknet.media.images import Picture, to_pixels
+from pydarknet.inference.inputs import Input
+from pydarknet.inference.predictor import Predictor
+from pydarknet.inference.search import search_for
+from pydarknet.media.images import Picture
+from pydarknet.media.sources import Sources, expand
 from pydarknet.media.video import Video
-from pydarknet.model.graph import SizeLike, parse_size
+from pydarknet.model.graph import SizeLike
+from pydarknet.model.levels import LevelsLike
 from pydarknet.model.weights import Weights
 from pydarknet.network import Network
-from pydarknet.ops.boxes import nms, to_corners
-from pydarknet.ops.decode import Decoder
-from pydarknet.util import files
+from pydarknet.runtime.devices import Device
+from pydarknet.util import machine
+from pydarknet.util.files import PathLike
+from pydarknet.util.iterables import ahead, batched
+from pydarknet.zoo.loading import Names, load_weights
 
 OnError = Callable[[DarknetError], None]
+Pending = Callable[[], list[Detections]]
 
 
 class Detector(Predictor):
     """Finds objects in images. It works on its own copy of the weights, and threads may share it.
 
-    thresh: the score that a box must pass.
-    nms: the overlap above which the lower of two boxes of a class goes.
-    classes: the names or numbers to keep.
-    tile: also search overlapping tiles of this size in the image's pixels; True is the network's.
-    letterbox: keep the aspect ratio, or stretch. The default is the cfg's `letter_box`.
-    device, precision, calibration, compile: see docs/speed.md.
-    brief: start sooner and run slower, for a few images.
+    `Detector.load` reads one from files, and explains the options.
     """
 
     def __init__(
@@ -45,149 +46,260 @@ class Detector(Predictor):
         *,
         thresh: float = 0.25,
         nms: float = 0.45,
-        classes: Iterable[str | int] | None = None,
+        classes: Classes | None = None,
         tile: SizeLike | bool | None = None,
-        **options: Any,
+        letterbox: bool | None = None,
+        levels: LevelsLike | None = None,
+        device: Device = None,
+        precision: str = "fp32",
+        calibration: Sources | None = None,
+        compile: bool = False,
+        brief: bool = False,
     ) -> None:
         graph = model.graph
         if not graph.heads:
-            raise DarknetError(f"{graph.cfg.origin} is a classifier. Use `pydarknet classify`.")
-        if not (0 <= thresh <= 1 and 0 <= nms <= 1):
-            raise DarknetError(f"thresh and nms are from 0 to 1, not {thresh:g} and {nms:g}.")
-        self.thresh, self.nms = thresh, nms
-        self.tile = graph.size if tile is True else parse_size(tile) if tile else None
-        if self.tile and min(self.tile) < tiling.SMALLEST:
-            raise DarknetError(f"A tile is at least {tiling.SMALLEST} pixels on each side.")
-        self.distance_power = graph.heads[-1].distance_power
-        self.nms_in_pixels = False
-        """Darknet's `valid` command measures the distance between boxes in pixels."""
-        super().__init__(model, **options)
-        self.classes = None if classes is None else _class_ids(classes, self.names)
-        self.decoder = Decoder(graph).to(self.engine.device)
+            raise DarknetError(f"{graph.origin} is a classifier. Use `pydarknet classify`.")
+        Criteria(thresh, nms)  # Refuses bad values before the slow part.
+        self.thresh = thresh
+        self.nms = nms
+        self.tile = tiling.tile_size(tile, graph.size)
+        super().__init__(
+            model,
+            letterbox=letterbox,
+            levels=levels,
+            device=device,
+            precision=precision,
+            calibration=calibration,
+            compile=compile,
+            brief=brief,
+        )
+        self.classes = None if classes is None else class_numbers(classes, self.names)
+        self.search = search_for(self.engine)
 
-    @overload
-    def __call__(self, images: Picture, *, rgb: bool = False) -> Detections: ...
+    @classmethod
+    def load(
+        cls,
+        model: PathLike,
+        weights: PathLike | None = None,
+        *,
+        names: Names | None = None,
+        size: SizeLike | None = None,
+        thresh: float = 0.25,
+        nms: float = 0.45,
+        classes: Classes | None = None,
+        tile: SizeLike | bool | None = None,
+        letterbox: bool | None = None,
+        levels: LevelsLike | None = None,
+        device: Device = None,
+        precision: str = "fp32",
+        calibration: Sources | None = None,
+        compile: bool = False,
+        brief: bool = False,
+    ) -> "Detector":
+        """From a cfg and its weights, a .pt file or a catalogue name.
+
+        Args:
+            model: A cfg, a .pt file or a catalogue name.
+            weights: The cfg's weights.
+            names: The class names, or a file of them.
+            size: The network's input size, in place of the cfg's.
+            thresh: The score that a box must pass.
+            nms: The overlap above which the lower of two boxes of a class goes.
+            classes: The names or numbers to keep.
+            tile: Also search overlapping tiles of this size. True is the network's size.
+            letterbox: Keep the aspect ratio, or stretch. The default is the cfg's `letter_box`.
+            levels: Black and white in images deeper than 8 bits, or "auto".
+            device: cpu, mps, cuda or cuda:N. The default is the fastest that is present.
+            precision: fp32, bf16, fp16 or int8.
+            calibration: Typical images, for int8.
+            compile: Spend time once, to run faster.
+            brief: Start sooner and run slower, for a few images.
+        """
+        loaded = load_weights(model, weights, names=names, size=size)
+        return cls(
+            replace(loaded, disposable=True),
+            thresh=thresh,
+            nms=nms,
+            classes=classes,
+            tile=tile,
+            letterbox=letterbox,
+            levels=levels,
+            device=device,
+            precision=precision,
+            calibration=calibration,
+            compile=compile,
+            brief=brief,
+        )
+
     @overload
     def __call__(
-        self, images: list[Any] | tuple[Any, ...], *, rgb: bool = False
+        self,
+        images: Picture,
+        *,
+        rgb: bool = False,
+        thresh: float | None = None,
+        nms: float | None = None,
+        classes: Classes | None = None,
+    ) -> Detections: ...
+
+    @overload
+    def __call__(
+        self,
+        images: list[Any] | tuple[Any, ...] | Tensor,
+        *,
+        rgb: bool = False,
+        thresh: float | None = None,
+        nms: float | None = None,
+        classes: Classes | None = None,
     ) -> list[Detections]: ...
-    def __call__(self, images: Any, *, rgb: bool = False) -> Any:
-        """Detect in a path, a PIL image or a uint8 BGR array (RGB with `rgb`), or in a list."""
-        channels = self.graph.image.channels
-        if not isinstance(images, list | tuple):
-            return _traced(self._detect([to_pixels(images, channels, rgb)])[0], images)
-        decoded = sources.ahead(lambda image: to_pixels(image, channels, rgb), images)
-        return list(map(_traced, self._each(decoded, self.engine.batch), images))
+
+    def __call__(
+        self,
+        images: Any,
+        *,
+        rgb: bool = False,
+        thresh: float | None = None,
+        nms: float | None = None,
+        classes: Classes | None = None,
+    ) -> Detections | list[Detections]:
+        """Detect in one image, or in each of a list.
+
+        An image is a path, encoded bytes, an open file, a PIL image, or a uint8 array that is BGR
+        unless `rgb` is set. A tensor is a batch of RGB as NCHW, in bytes or in 0..1, and gives a
+        list. `thresh`, `nms` and `classes` hold for this call only.
+        """
+        criteria = self.criteria(thresh=thresh, nms=nms, classes=classes)
+        if isinstance(images, Tensor):
+            images = inputs.from_tensor(images)
+            rgb = True
+
+        def read(image: Picture) -> Input:
+            return Input.of(image, self.read(image, rgb))
+
+        if isinstance(images, list | tuple):
+            return list(self._each(self._ahead(read, images), criteria))
+        wait = self._start([read(images)], criteria, slots=1)
+        return wait()[0]
 
     def stream(
-        self, source: sources.Sources, on_error: OnError | None = None
+        self,
+        source: Sources,
+        on_error: OnError | None = None,
+        *,
+        thresh: float | None = None,
+        nms: float | None = None,
+        classes: Classes | None = None,
     ) -> Iterator[Detections]:
         """Detect in images, folders, globs, lists, videos, cameras and URLs, in bounded memory.
 
         What cannot be read raises, or is passed to `on_error` and skipped.
         """
-        for is_video, group in groupby(sources.expand(source), lambda x: isinstance(x, Video)):
-            items: list[Any] = list(group)
-            yield from (self._in_videos if is_video else self.in_files)(items, on_error)
-
-    @torch.inference_mode()
-    def finish(
-        self, maps: Sequence[Tensor], images: Sequence[np.ndarray], fits: Sequence[Fit]
-    ) -> list[Detections]:
-        """Threshold, decode and suppress what the network made of some images."""
-        candidates = self.decoder.candidates(maps, self.graph.size, self.thresh)
-        owners, boxes, scores, ids, precedence = candidates
-        boxes = to_corners(restore(boxes, owners, fits))
-        pixels = boxes * boxes.new_tensor([size_of(image) * 2 for image in images])[owners]
-        groups, power = owners * self.graph.classes + ids, self.distance_power
-        kept = nms(pixels if self.nms_in_pixels else boxes, scores, groups, self.nms, power)
-        parts = owners, pixels, scores, ids, precedence
-        owner, *columns = (part[kept].cpu().numpy() for part in parts)
-        wanted = np.isfinite(columns[0]).all(1)
-        if self.classes is not None:
-            wanted &= np.isin(columns[2], self.classes)
-        results = []
-        for number, image in enumerate(images):
-            box, score, class_id, order = (column[wanted & (owner == number)] for column in columns)
-            about = self.names, size_of(image), image
-            results.append(Detections(box, score, class_id, *about, precedence=order))
-        return results
-
-    def _whole(self, images: Sequence[np.ndarray]) -> list[Detections]:
-        batch, fits = self.prepare(images)
-        return self.finish(self.engine(batch), images, fits)
-
-    def _detect(self, images: Sequence[np.ndarray]) -> list[Detections]:
-        found = self._whole(images)
-        return list(map(self._with_tiles, found, images)) if self.tile else found
-
-    def _with_tiles(self, whole: Detections, pixels: np.ndarray) -> Detections:
-        assert self.tile
-        windows = tiling.windows(whole.size, self.tile)
-        crops = (pixels[top:bottom, left:right].copy() for left, top, right, bottom in windows)
-        parts = (found for some in batched(crops, self.engine.batch) for found in self._whole(some))
-        return tiling.merge(whole, windows, parts, self.nms) if len(windows) > 1 else whole
-
-    def _each(self, images: Iterable[np.ndarray], batch: int) -> Iterator[Detections]:
-        for some in batched(images, batch):
-            yield from self._detect(some)
+        criteria = self.criteria(thresh=thresh, nms=nms, classes=classes)
+        for are_images, group in groupby(expand(source), key=lambda x: isinstance(x, Path)):
+            if are_images:
+                yield from self.in_files(map(str, group), criteria, on_error)
+                continue
+            for video in cast(Iterable[Video], group):
+                frames = inputs.frames(video, self.read, self.levels)
+                yield from self._each(frames, criteria, on_error, video)
 
     def in_files(
-        self, paths: Iterable[files.PathLike], on_error: OnError | None = None
+        self, paths: Iterable[PathLike], criteria: Criteria, on_error: OnError | None = None
     ) -> Iterator[Detections]:
         """Like `stream`, for paths that are known to be single images."""
 
-        def read(path: str) -> tuple[str, np.ndarray | DarknetError]:
+        def read(path: PathLike) -> Input | DarknetError:
             try:
-                return path, to_pixels(path, self.graph.image.channels)
+                return Input.of(path, self.read(path))
             except DarknetError as error:
-                return path, error
+                return error
 
-        for some in batched(sources.ahead(read, map(str, paths)), self.engine.batch):
-            good = [pixels for _, pixels in some if isinstance(pixels, np.ndarray)]
-            results = self._each(good, len(some))
-            for path, pixels in some:
-                if isinstance(pixels, DarknetError):
-                    (on_error or _raise)(pixels)
+        return self._each(self._ahead(read, paths), criteria, on_error)
+
+    def criteria(
+        self,
+        *,
+        thresh: float | None = None,
+        nms: float | None = None,
+        classes: Classes | None = None,
+    ) -> Criteria:
+        """The detector's own options, less those that one call overrides."""
+        return Criteria(
+            thresh=self.thresh if thresh is None else thresh,
+            nms=self.nms if nms is None else nms,
+            class_ids=self.classes if classes is None else class_numbers(classes, self.names),
+            distance_power=self.graph.heads[-1].distance_power,
+        )
+
+    def _ahead(self, read: Callable[[Any], Any], images: Iterable[Any]) -> Iterator[Any]:
+        """A GPU needs every core to decode for it."""
+        return ahead(read, images, depth=max(4, machine.cores()) if self.search.overlaps else 4)
+
+    def _each(
+        self,
+        items: Iterable[Input | DarknetError],
+        criteria: Criteria,
+        on_error: OnError | None = None,
+        video: Video | None = None,
+    ) -> Iterator[Detections]:
+        """In batches. On a GPU, the next one starts before this one's results are awaited."""
+
+        def is_live() -> bool:
+            return video is not None and video.live  # Known once its first frame has come.
+
+        def finish(batch: list[Input | DarknetError], wait: Pending) -> Iterator[Detections]:
+            results = iter(wait())
+            for item in batch:
+                if isinstance(item, Input):
+                    yield next(results)
+                elif on_error:
+                    on_error(item)
                 else:
-                    found = next(results)
-                    found.source = path
-                    yield found
+                    raise item
 
-    def _in_videos(self, videos: Iterable[Video], on_error: OnError | None) -> Iterator[Detections]:
-        for video in videos:
-            try:
-                yield from self._frames(video)
-            except DarknetError as error:
-                (on_error or _raise)(error)
+        started: deque[tuple[list[Input | DarknetError], Pending]] = deque()
+        slots = 1
+        for batch in inputs.batches(items, lambda: 1 if is_live() else self.engine.batch):
+            readable = [item for item in batch if isinstance(item, Input)]
+            slots = max(slots, len(readable))
+            started.append((batch, self._start(readable, criteria, slots) if readable else list))
+            if len(started) > 1 or is_live() or not self.search.overlaps:
+                yield from finish(*started.popleft())
+        for batch, wait in started:
+            yield from finish(batch, wait)
 
-    def _frames(self, video: Video) -> Iterator[Detections]:
-        for some in batched(video, 1 if video.live else self.engine.batch):
-            results = self._detect([to_pixels(x, self.graph.image.channels) for _, x in some])
-            for found, (number, frame) in zip(results, some, strict=True):
-                found.source, found.frame, found.image = video.name, number, frame
-                yield found
-        video.check_complete()
+    def _start(self, batch: Sequence[Input], criteria: Criteria, slots: int) -> Pending:
+        wait = self._start_views([item.pixels for item in batch], criteria, slots)
 
+        def finish() -> list[Detections]:
+            results = []
+            for item, found in zip(batch, wait(), strict=True):
+                if self.tile:
+                    found = self._with_tiles(found, item.pixels, criteria)
+                found.image = item.image
+                found.source = item.source
+                found.frame = item.frame
+                found.time = item.time
+                found.levels = self.levels
+                results.append(found)
+            return results
 
-def _raise(error: DarknetError) -> None:
-    raise error
+        return finish
 
+    def _start_views(self, views: Sequence[np.ndarray], criteria: Criteria, slots: int) -> Pending:
+        fits = [self.fit(pixels) for pixels in views]
+        wait = self.search.start(views, fits, criteria.thresh, slots)
+        return lambda: criteria.select(wait(), fits, self.names)
 
-def _traced(found: Detections, image: Picture) -> Detections:
-    """Results for a file keep its path and not its pixels, so that a long list stays small."""
-    if isinstance(image, str | Path):
-        found.source, found.image = str(image), Path(image).absolute()
-    return found
-
-
-def _class_ids(classes: Iterable[str | int], names: Sequence[str]) -> list[int]:
-    ids = []
-    for wanted in map(str, [classes] if isinstance(classes, str | int) else classes):
-        if wanted in names:
-            ids += [number for number, name in enumerate(names) if name == wanted]
-        elif wanted.isdecimal() and int(wanted) < len(names):
-            ids.append(int(wanted))
-        else:
-            raise DarknetError(f"The model has no class {wanted}.{suggest(wanted, names)}")
-    return ids
+    def _with_tiles(self, whole: Detections, pixels: np.ndarray, criteria: Criteria) -> Detections:
+        assert self.tile
+        windows = tiling.windows(whole.size, self.tile)
+        if len(windows) == 1:
+            return whole
+        crops = (pixels[top:bottom, left:right] for left, top, right, bottom in windows)
+        slots = min(len(windows), self.engine.batch)
+        parts = []
+        for views in batched(crops, slots):
+            wait = self._start_views(views, criteria, slots)
+            parts += wait()
+        return tiling.merge(whole, windows, parts, criteria.nms)

@@ -1,102 +1,101 @@
-"""What detectors and classifiers share: loading, fitting images, and running the fast path."""
+"""What detectors and classifiers share: reading and fitting images, and the fast path."""
 
-import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from pydarknet.errors import DarknetError
-from pydarknet.media import sources
-from pydarknet.media.fitting import Fit, network_input
-from pydarknet.media.images import to_pixels
-from pydarknet.model.graph import Graph, SizeLike
+from pydarknet.media import images, sources
+from pydarknet.media.images import Picture, size_of
+from pydarknet.model.graph import Graph
 from pydarknet.model.layers import Size
+from pydarknet.model.levels import LevelsLike, parse_levels
 from pydarknet.model.weights import Weights
 from pydarknet.network import Network
+from pydarknet.ops.resize import Fit, network_input
 from pydarknet.runtime import devices
 from pydarknet.runtime.cpu.int8 import measure_ranges
 from pydarknet.runtime.engine import Engine
-from pydarknet.util import files
-from pydarknet.zoo.loading import Names, load_weights, numbered_names
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
-Kind = TypeVar("Kind", bound="Predictor")
-Fitter = Callable[[Size, Size], Fit]
-
-
-def size_of(pixels: np.ndarray) -> Size:
-    return pixels.shape[1], pixels.shape[0]
-
-
-def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    remaining = iter(items)
-    while batch := list(itertools.islice(remaining, size)):
-        yield batch
-
-
-def fitter(graph: Graph, letterbox: bool | None = None) -> Fitter:
-    if not graph.heads:
-        return Fit.crop
-    return (
-        Fit.letterbox if (graph.net.letter_box if letterbox is None else letterbox) else Fit.stretch
-    )
-
-
-def calibrate(model: Weights, source: sources.Sources, letterbox: bool | None = None) -> None:
-    """Give a model the ranges that int8 needs, from typical images."""
-    graph, paths = model.graph, sources.expand(source)
-    if not paths or not all(isinstance(path, Path) for path in paths):
-        raise DarknetError("Calibrate on images: a folder, a glob or a list.")
-    paths = paths[:: -(-len(paths) // 200)]  # More would only widen the ranges to their outliers.
-    log.info(f"Calibrating on {len(paths)} images.")
-    fit, images = fitter(graph, letterbox), (to_pixels(str(p), graph.image.channels) for p in paths)
-    cpu = torch.device("cpu")
-    batches = (network_input([x], [fit(size_of(x), graph.size)], cpu) for x in images)
-    model.ranges = measure_ranges(Network(model).eval(), batches)
+_MOST_CALIBRATION_IMAGES = 200
+"""More would only widen the ranges to their outliers."""
 
 
 class Predictor:
+    """A network on the fast path, with the way that it takes images."""
+
     def __init__(
         self,
         model: Weights | Network,
         *,
-        letterbox: bool | None = None,
-        device: devices.Device = None,
-        precision: str = "fp32",
-        calibration: sources.Sources | None = None,
-        compile: bool = False,
-        brief: bool = False,
+        letterbox: bool | None,
+        levels: LevelsLike | None,
+        device: devices.Device,
+        precision: str,
+        calibration: sources.Sources | None,
+        compile: bool,
+        brief: bool,
     ) -> None:
-        model = model.weights() if isinstance(model, Network) else model
-        self.graph, self.fit = model.graph, fitter(model.graph, letterbox)
-        self.names = model.names or numbered_names(self.graph.classes)
-        devices.float_type(precision, devices.choose_device(device))
+        weights = model.weights() if isinstance(model, Network) else model
+        self.graph = weights.graph
+        self.names = weights.class_names
+        self.levels = self.graph.net.levels if levels is None else parse_levels(levels)
+        self._fit = fitting(self.graph, letterbox)
+        devices.float_type(precision, devices.choose_device(device))  # Refuses before calibrating.
         if calibration is not None:
             if precision != "int8":
                 raise DarknetError("Calibration is for the precision int8.")
-            calibrate(model, calibration, letterbox)
-        self.engine = Engine(model, device, precision, compile=compile, brief=brief)
+            weights = calibrated(weights, calibration, letterbox, levels)
+        self.engine = Engine(weights, device, precision, compile=compile, brief=brief)
 
-    @classmethod
-    def load(
-        cls: type[Kind],
-        model: files.PathLike,
-        weights: files.PathLike | None = None,
-        *,
-        names: Names | None = None,
-        size: SizeLike | None = None,
-        **options: Any,
-    ) -> Kind:
-        """From a cfg and weights, a .pt file or a catalogue name. See the class for options."""
-        devices.keep_freed_memory()  # Packed weights can then reuse the room of plain ones.
-        return cls(load_weights(model, weights, names=names, size=size), **options)
+    def read(self, image: Picture, rgb: bool = False) -> np.ndarray:
+        """Any image as pixels with the network's channels."""
+        return images.to_pixels(image, self.graph.image.channels, rgb=rgb, levels=self.levels)
 
-    def prepare(self, images: Sequence[np.ndarray]) -> tuple[Tensor, list[Fit]]:
-        fits = [self.fit(size_of(pixels), self.graph.size) for pixels in images]
-        return network_input(images, fits, self.engine.device, self.engine.kernels), fits
+    def fit(self, pixels: np.ndarray) -> Fit:
+        """Where an image goes on the network's input."""
+        return self._fit(size_of(pixels), self.graph.size)
+
+    def prepare(self, batch: Sequence[np.ndarray]) -> tuple[Tensor, list[Fit]]:
+        """The network's input, on the host."""
+        fits = [self.fit(pixels) for pixels in batch]
+        return self.engine.backend.resize(batch, fits), fits
+
+
+def fitting(graph: Graph, letterbox: bool | None = None) -> Callable[[Size, Size], Fit]:
+    """A classifier crops. A detector stretches or letterboxes, by default as its cfg says."""
+    if not graph.heads:
+        return Fit.crop
+    if letterbox is None:
+        letterbox = graph.net.letter_box
+    return Fit.letterbox if letterbox else Fit.stretch
+
+
+def calibrated(
+    weights: Weights,
+    source: sources.Sources,
+    letterbox: bool | None = None,
+    levels: LevelsLike | None = None,
+) -> Weights:
+    """With the ranges that int8 needs, from typical images."""
+    graph = weights.graph
+    found = sources.expand(source)
+    paths = [path for path in found if isinstance(path, Path)]
+    if not paths or len(paths) < len(found):
+        raise DarknetError("Calibrate on images: a folder, a glob or a list.")
+    paths = paths[:: math.ceil(len(paths) / _MOST_CALIBRATION_IMAGES)]
+    log.info(f"Calibrating on {len(paths)} images.")
+    fit = fitting(graph, letterbox)
+    black_and_white = graph.net.levels if levels is None else parse_levels(levels)
+
+    def batch_of(path: Path) -> Tensor:
+        pixels = images.read(path, graph.image.channels, black_and_white)
+        return network_input([pixels], [fit(size_of(pixels), graph.size)])
+
+    return replace(weights, ranges=measure_ranges(Network(weights).eval(), map(batch_of, paths)))

@@ -1,19 +1,21 @@
 """Searching a large scene in overlapping tiles, and merging what they find."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pydarknet.errors import DarknetError
 from pydarknet.inference.detections import Detections
+from pydarknet.model.graph import SizeLike, parse_size
 from pydarknet.model.layers import Size
-from pydarknet.ops.boxes import intersection, iou, sides, survivors
+from pydarknet.ops.boxes import Window, intersection, iou, sides
+from pydarknet.ops.nms import survivors
 
-Window = tuple[int, int, int, int]
-SMALLEST = 32
+_SMALLEST = 32
 _OVERLAP = 0.25
 _EDGE = 0.02
 """A box this near a tile's inner edge, as a share of the tile, is taken to be cut by it."""
@@ -24,59 +26,92 @@ _PEER = 0.25
 _OUTWARDS = torch.tensor([-1, -1, 1, 1])
 
 
+def tile_size(tile: SizeLike | bool | None, network: Size) -> Size | None:
+    """What the `tile` option means."""
+    if not tile:
+        return None
+    size = network if tile is True else parse_size(tile)
+    if min(size) < _SMALLEST:
+        raise DarknetError(f"A tile is at least {_SMALLEST} pixels on each side.")
+    return size
+
+
 def windows(image: Size, tile: Size) -> list[Window]:
     """Evenly spaced tiles that cover the image, and overlap by at least a quarter."""
-    spans = []
-    for extent, side in zip(image, map(min, image, tile), strict=True):
-        count = math.ceil((extent - side) / (side * (1 - _OVERLAP))) + 1
-        starts = np.linspace(0, extent - side, count).round().astype(int).tolist()
-        spans.append([(start, start + side) for start in starts])
-    return [(left, top, right, bottom) for top, bottom in spans[1] for left, right in spans[0]]
+    columns = _spans(image[0], tile[0])
+    rows = _spans(image[1], tile[1])
+    return [(left, top, right, bottom) for top, bottom in rows for left, right in columns]
+
+
+def _spans(extent: int, side: int) -> list[tuple[int, int]]:
+    side = min(side, extent)
+    count = math.ceil((extent - side) / (side * (1 - _OVERLAP))) + 1
+    starts = np.linspace(0, extent - side, count).round().astype(int).tolist()
+    return [(start, start + side) for start in starts]
 
 
 def merge(
-    whole: Detections, tiles: Sequence[Window], parts: Iterable[Detections], limit: float
+    whole: Detections, tiles: Sequence[Window], parts: Sequence[Detections], limit: float
 ) -> Detections:
     """One box per object, from the whole image's detections and each tile's.
 
     Boxes from two views are one object if they overlap by more than `limit` in the region that
     both views see. The better one stays, and its cut sides move out to cover the other.
     """
+    found = [whole, *parts]
     views = torch.tensor([(0, 0, *whole.size), *tiles])
-    found = [whole, *(replace(part, image=None) for part in parts)]
     counts = torch.tensor([len(each) for each in found])
-    seen = views.repeat_interleave(counts, 0)
-    boxes, scores, ids = (
-        torch.from_numpy(np.concatenate([getattr(each, key) for each in found]))
-        for key in ("boxes", "scores", "class_ids")
-    )
-    boxes += seen[:, :2].repeat(1, 2)
-    cut = (_OUTWARDS * (seen - boxes) < _EDGE * sides(seen).repeat(1, 2)) & (seen != views[0])
-    merit = torch.where(cut.any(1), _CUT_WEIGHT * scores, scores)
+    own_view = views.repeat_interleave(counts, 0)
+    boxes = torch.from_numpy(np.concatenate([each.boxes for each in found]))
+    boxes += own_view[:, :2].repeat(1, 2)
+    scores = torch.from_numpy(np.concatenate([each.scores for each in found]))
+    class_ids = torch.from_numpy(np.concatenate([each.class_ids for each in found]))
 
-    pairs = _duplicates(views, counts, boxes, ids, limit)
+    gap_to_edge = _OUTWARDS * (own_view - boxes)
+    is_inner_edge = own_view != views[0]
+    is_cut = is_inner_edge & (gap_to_edge < _EDGE * sides(own_view).repeat(1, 2))
+    merit = torch.where(is_cut.any(1), _CUT_WEIGHT * scores, scores)
+
+    pairs = _duplicates(views, counts, boxes, class_ids, limit)
     higher, lower = torch.where(merit[pairs[1]] > merit[pairs[0]], pairs.flip(0), pairs)
-    kept = survivors(len(boxes), higher, lower)
-    peers, reach = merit[lower] > _PEER * merit[higher], _OUTWARDS * boxes
-    grown = reach.scatter_reduce(0, higher[peers, None].expand(-1, 4), reach[lower[peers]], "amax")
-    boxes = _OUTWARDS * torch.where(cut, grown, reach)
+    is_kept = survivors(len(boxes), higher, lower)
+
+    is_peer = merit[lower] > _PEER * merit[higher]
+    reach = _OUTWARDS * boxes
+    growers = higher[is_peer, None].expand(-1, 4)
+    grown = reach.scatter_reduce(0, growers, reach[lower[is_peer]], "amax")
+    boxes = _OUTWARDS * torch.where(is_cut, grown, reach)
     scores = scores.scatter_reduce(0, higher, scores[lower], "amax")
 
-    order = kept.nonzero()[scores[kept].argsort(descending=True, stable=True), 0]
-    kept_boxes, kept_scores, kept_ids = (column[order].numpy() for column in (boxes, scores, ids))
-    return replace(whole, boxes=kept_boxes, scores=kept_scores, class_ids=kept_ids, precedence=None)
+    (kept,) = is_kept.nonzero(as_tuple=True)
+    kept = kept[scores[kept].argsort(descending=True, stable=True)]
+    return replace(
+        whole,
+        boxes=boxes[kept].numpy(),
+        scores=scores[kept].numpy(),
+        class_ids=class_ids[kept].numpy(),
+        precedence=None,
+    )
 
 
-def _duplicates(views: Tensor, counts: Tensor, boxes: Tensor, ids: Tensor, limit: float) -> Tensor:
+def _duplicates(
+    views: Tensor, counts: Tensor, boxes: Tensor, class_ids: Tensor, limit: float
+) -> Tensor:
     """Pairs of an earlier view's box and a later one's that agree where the views overlap."""
-    members, pairs = torch.arange(len(boxes)).split(counts.tolist()), [torch.zeros(2, 0).long()]
-    seen = views.repeat_interleave(counts, 0)
-    for number in counts[1:].nonzero()[:, 0] + 1:
-        neighbours = intersection(views[:number], views[number]).nonzero()[:, 0].tolist()
-        ours, theirs = members[number], torch.cat([members[n] for n in neighbours])
+    members = torch.arange(len(boxes)).split(counts.tolist())
+    own_view = views.repeat_interleave(counts, 0)
+    duplicates = [torch.zeros(2, 0, dtype=torch.long)]
+    for number, ours in enumerate(members):
+        if number == 0 or not len(ours):
+            continue
+        (neighbours,) = intersection(views[:number], views[number]).nonzero(as_tuple=True)
+        theirs = torch.cat([members[neighbour] for neighbour in neighbours.tolist()])
         theirs = theirs[intersection(boxes[theirs], views[number]) > 0]
-        first, second = (ids[theirs, None] == ids[ours]).nonzero(as_tuple=True)
-        pair = torch.stack([theirs[first], ours[second]])
-        near, far = seen[pair][..., :2].amax(0), seen[pair][..., 2:].amin(0)
-        pairs.append(pair[:, iou(*boxes[pair].clamp(near.repeat(1, 2), far.repeat(1, 2))) > limit])
-    return torch.cat(pairs, 1)
+        first, second = (class_ids[theirs, None] == class_ids[ours]).nonzero(as_tuple=True)
+        pairs = torch.stack([theirs[first], ours[second]])
+
+        near = own_view[pairs][..., :2].amax(0).repeat(1, 2)
+        far = own_view[pairs][..., 2:].amin(0).repeat(1, 2)
+        earlier, later = boxes[pairs].clamp(near, far)
+        duplicates.append(pairs[:, iou(earlier, later) > limit])
+    return torch.cat(duplicates, 1)

@@ -1,21 +1,29 @@
-"""Any image as bytes in OpenCV's layout: height, width, and grey, BGR or BGRA."""
+"""Any image as bytes in OpenCV's layout: height, width, and grey, BGR or BGRA.
 
+There is one decode for every command, and it is OpenCV's, since Darknet trained on its pixels.
+"""
+
+import io
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from typing import BinaryIO
 
 import cv2
+import imagesize
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from pydarknet.errors import DarknetError
+from pydarknet.media import depth
+from pydarknet.model.layers import Size
+from pydarknet.model.levels import Levels
 from pydarknet.util import files, limits
 
-Picture = files.PathLike | np.ndarray | Image.Image
+Picture = files.PathLike | bytes | bytearray | memoryview | BinaryIO | np.ndarray | Image.Image
+"""A path, an encoded image or an open file of one, an array, or a PIL image."""
 SUFFIXES = frozenset(
-    f".{suffix}" for suffix in "jpg jpeg jpe jfif png bmp tif tiff webp ppm pgm gif".split()
+    ".jpg .jpeg .jpe .jfif .png .bmp .dib .tif .tiff .webp .avif .jp2 .gif "
+    ".pbm .pgm .ppm .pnm".split()
 )
-FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM", "GIF")
 _CONVERSIONS = {
     (1, 3): cv2.COLOR_GRAY2BGR,
     (1, 4): cv2.COLOR_GRAY2BGRA,
@@ -24,99 +32,193 @@ _CONVERSIONS = {
     (4, 1): cv2.COLOR_BGRA2GRAY,
     (4, 3): cv2.COLOR_BGRA2BGR,
 }
+_RED_BLUE_SWAPS = {3: cv2.COLOR_BGR2RGB, 4: cv2.COLOR_BGRA2RGBA}
+_REDUCTIONS = {
+    2: cv2.IMREAD_REDUCED_COLOR_2,
+    4: cv2.IMREAD_REDUCED_COLOR_4,
+    8: cv2.IMREAD_REDUCED_COLOR_8,
+}
+_JPEG_START = b"\xff\xd8"
+_JPEG_SCAN = b"\xff\xda"
+_JPEG_END = b"\xff\xd9"
+_JPEG_FILLER = b"".join(b"\x5a\x96\x3c\xa5" + bytes([0xFF, 0xD0 + n]) for n in range(8))
+"""Coded data between restart markers, which a decoder reads only if its picture is unfinished."""
 
-if Image.MAX_IMAGE_PIXELS:  # Pillow's own limit is too low for aerial scenes.
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, limits.IMAGE_PIXELS)
+
+def size_of(pixels: np.ndarray) -> Size:
+    """Width and height."""
+    return pixels.shape[1], pixels.shape[0]
 
 
-def rgb_order(channels: int) -> list[int]:
-    """The channel numbers that turn OpenCV's order into the network's, and back."""
-    return [2, 1, 0, 3][:channels] if channels > 1 else [0]
-
-
-def to_pixels(image: Picture, channels: int = 3, rgb: bool = False) -> np.ndarray:
-    """Decode if need be, upright by the EXIF orientation. `rgb` describes an array."""
+def to_pixels(
+    image: Picture, channels: int = 3, *, rgb: bool = False, levels: Levels | None = None
+) -> np.ndarray:
+    """Contiguous bytes, upright by the EXIF orientation. `rgb` describes an array."""
     if channels not in (1, 3, 4):
         raise DarknetError(f"Images have 1, 3 or 4 channels, but the cfg has channels={channels}.")
     if isinstance(image, str | os.PathLike):
-        with _opened(image) as opened:
-            ImageOps.exif_transpose(opened, in_place=True)
-            pixels = _from_pillow(opened, channels)
+        return read(image, channels, levels)
+    if hasattr(image, "read"):
+        image = image.read()
+    if isinstance(image, bytes | bytearray | memoryview):
+        pixels = decode(bytes(image), "the image in memory", alpha=channels == 4, levels=levels)
     elif isinstance(image, Image.Image):
-        with _decoding("the PIL image"):
-            pixels = _from_pillow(ImageOps.exif_transpose(image), channels)
+        pixels = _from_pillow(image, channels == 4, levels)
     else:
-        pixels = _checked(image)
-        pixels = pixels[..., rgb_order(pixels.shape[2])] if rgb else pixels
-    pixels = np.ascontiguousarray(pixels)
-    if pixels.shape[2] != channels:
-        pixels = np.atleast_3d(cv2.cvtColor(pixels, _CONVERSIONS[pixels.shape[2], channels]))
+        pixels = _from_array(image, levels)
+        pixels = swap_red_and_blue(pixels) if rgb else pixels
+    return _with_channels(pixels, channels)
+
+
+def read(
+    path: files.PathLike, channels: int = 3, levels: Levels | None = None, reduction: int = 1
+) -> np.ndarray:
+    """A file's pixels. A JPEG comes 2, 4 or 8 times smaller, and quicker, with `reduction`."""
+    data = files.read_bytes(path, limits.IMAGE_BYTES)
+    pixels = decode(data, path, alpha=channels == 4, levels=levels, reduction=reduction)
+    return _with_channels(pixels, channels)
+
+
+def stored_size(data: bytes) -> Size:
+    """The size in a file's header, before any orientation. It is negative if there is none."""
+    return imagesize.get(io.BytesIO(data), exif_rotation=False)
+
+
+def is_jpeg(start: bytes) -> bool:
+    """Whether a file that starts with these bytes is a JPEG."""
+    return start.startswith(_JPEG_START)
+
+
+def swap_red_and_blue(pixels: np.ndarray) -> np.ndarray:
+    """From OpenCV's order of channels to the network's, or back."""
+    swap = _RED_BLUE_SWAPS.get(pixels.shape[2])
+    return pixels if swap is None else cv2.cvtColor(pixels, swap)
+
+
+def _with_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
+    pixels = np.ascontiguousarray(np.atleast_3d(pixels))
+    if pixels.shape[2] == channels:
+        return pixels
+    return np.atleast_3d(cv2.cvtColor(pixels, _CONVERSIONS[pixels.shape[2], channels]))
+
+
+def decode(
+    data: bytes,
+    origin: object,
+    *,
+    alpha: bool = False,
+    levels: Levels | None = None,
+    reduction: int = 1,
+) -> np.ndarray:
+    """A file's bytes as upright pixels: grey or BGR, or BGRA if it has `alpha` to give."""
+    width, height = stored_size(data)
+    limits.enforce(origin, width * height, limits.IMAGE_PIXELS, "pixels")
+    flags = cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH
+    if is_jpeg(data):
+        pixels = _decode_jpeg(data, _REDUCTIONS.get(reduction, flags))
+    else:
+        pixels = _imdecode(data, flags)
+    if pixels is None:
+        raise DarknetError(f"Cannot read {origin}: {_why_unreadable(data, is_known=width > 0)}.")
+    if alpha:
+        pixels = _with_alpha(pixels, data)
+    if pixels.dtype == np.uint8:
+        return pixels
+    levels = levels or depth.stated_levels(data, pixels)
+    if levels is None:
+        depth.require_full_range(pixels, origin)
+    if levels in (None, depth.FULL_RANGE) and pixels.dtype == np.uint16 and not alpha:
+        as_opencv_has_it = _imdecode(data, cv2.IMREAD_ANYCOLOR)  # It rounds by format.
+        if as_opencv_has_it is not None:
+            return as_opencv_has_it
+    return depth.to_bytes(pixels, levels or depth.FULL_RANGE)
+
+
+def _imdecode(data: bytes, flags: int) -> np.ndarray | None:
+    try:
+        return cv2.imdecode(np.frombuffer(data, np.uint8), flags)
+    except cv2.error:
+        return None
+
+
+def _decode_jpeg(data: bytes, flags: int) -> np.ndarray | None:
+    """Some cameras leave out the end marker. The picture is whole if no more data can change it."""
+    if data.rfind(_JPEG_END) > data.rfind(_JPEG_SCAN):
+        return _imdecode(data, flags)
+    if data.endswith(bytes(16)):
+        data = data.rstrip(b"\0")
+    ended = _imdecode(data + _JPEG_END, flags)
+    continued = _imdecode(data + _JPEG_FILLER + _JPEG_END, flags)
+    if ended is None or continued is None or not np.array_equal(ended, continued):
+        return None
+    return ended
+
+
+def _why_unreadable(data: bytes, is_known: bool) -> str:
+    if data[4:8] == b"ftyp":
+        return "it is damaged, or a HEIC or AVIF picture that this OpenCV cannot decode"
+    if is_known or data.startswith((_JPEG_START, b"II*\0", b"MM\0*")):
+        return "it is truncated or damaged"
+    return f"it is {files.identify(data) or 'not an image that we know'}"
+
+
+def _with_alpha(upright: np.ndarray, data: bytes) -> np.ndarray:
+    """OpenCV gives either the alpha or the orientation, so see how it turned the colours."""
+    stored = None if is_jpeg(data) else _imdecode(data, cv2.IMREAD_UNCHANGED)
+    if stored is None or stored.shape[2:] != (4,):
+        return upright
+    turns = (_turned(stored, orientation) for orientation in range(1, 9))
+    return next((x for x in turns if np.array_equal(x[..., :3], upright)), stored)
+
+
+def _turned(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    """Upright, by EXIF's numbering."""
+    if orientation in (5, 6, 7, 8):
+        pixels = pixels.swapaxes(0, 1)
+    if orientation in (2, 3, 6, 7):
+        pixels = pixels[:, ::-1]
+    if orientation in (3, 4, 7, 8):
+        pixels = pixels[::-1]
     return pixels
 
 
-def verify(path: files.PathLike) -> tuple[int, int]:
-    """The upright width and height, after proving that the whole file decodes."""
-    with _opened(path) as image:
-        width, height = image.size
-        image.draft("L", (1, 1))  # A JPEG decodes much faster at an eighth of its size.
-        image.load()
-        _check_depth(image)
-        is_sideways = image.getexif().get(0x0112) in (5, 6, 7, 8)
-        return (height, width) if is_sideways else (width, height)
-
-
-@contextmanager
-def _decoding(origin: object) -> Iterator[None]:
+def _from_pillow(image: Image.Image, alpha: bool, levels: Levels | None) -> np.ndarray:
     try:
-        yield
-    except DarknetError:
-        raise
-    except Image.DecompressionBombError as error:
-        message = f"{origin} is past the limit of {limits.IMAGE_PIXELS:,} pixels."
-        raise DarknetError(message) from error
-    except Image.UnidentifiedImageError as error:
-        raise DarknetError(f"Cannot read {origin}: it is not an image that we know.") from error
+        image.load()
     except Exception as error:  # Pillow's decoders raise many types for damaged files.
-        reason = getattr(error, "strerror", None) or error
-        raise DarknetError(f"Cannot read {origin}: {reason}.") from error
+        raise DarknetError(f"Cannot read the PIL image: {error}.") from error
+    if image.mode.startswith(("I", "F")):
+        pixels = depth.reduced(np.asarray(image), levels, "The PIL image")
+    else:
+        mode = "RGBA" if alpha or image.mode == "P" else "RGB"
+        pixels = swap_red_and_blue(np.asarray(image if image.mode == mode else image.convert(mode)))
+    return _turned(pixels, _orientation(image.info.get("exif")))
 
 
-@contextmanager
-def _opened(path: files.PathLike) -> Iterator[Image.Image]:
-    with _decoding(path), Image.open(path, formats=FORMATS) as image:
-        limits.enforce(path, image.width * image.height, limits.IMAGE_PIXELS, "pixels")
-        yield image
+def _orientation(exif: bytes | None) -> int:
+    """What OpenCV makes of an EXIF block. Pillow's reading differs, and takes XMP too."""
+    if not exif:
+        return 1
+    probe = np.array([[0, 50, 100], [150, 200, 250]], np.uint8)
+    buffer = io.BytesIO()
+    Image.fromarray(probe).save(buffer, "PNG", exif=exif)
+    seen = _imdecode(buffer.getvalue(), cv2.IMREAD_GRAYSCALE)
+    matches = (n for n in range(1, 9) if seen is None or np.array_equal(_turned(probe, n), seen))
+    return next(matches)
 
 
-def _check_depth(image: Image.Image) -> None:
-    is_wide = image.mode == "I" and (np.asarray(image) >> 16).any()
-    if is_wide or image.mode == "F":
-        raise ValueError("its 32-bit values have no agreed white; convert it to 8 or 16 bits")
-
-
-def _from_pillow(image: Image.Image, channels: int) -> np.ndarray:
-    _check_depth(image)
-    if image.mode.startswith("I"):
-        return (np.asarray(image) >> 8).astype(np.uint8)[..., None]
-    if image.mode == "P" or channels == 4:
-        image = image.convert("RGBA")
-    elif image.mode not in ("RGB", "RGBA"):
-        image = image.convert("RGB")
-    data = image.tobytes("raw", image.mode.replace("RGB", "BGR"))
-    return np.frombuffer(data, np.uint8).reshape(image.height, image.width, -1)
-
-
-def _checked(array: object) -> np.ndarray:
+def _from_array(array: object, levels: Levels | None) -> np.ndarray:
     if isinstance(array, np.ndarray):
         shaped = array[..., None] if array.ndim == 2 else array
         is_image = shaped.ndim == 3 and shaped.shape[2] in (1, 3, 4) and shaped.size > 0
-        if is_image and array.dtype == np.uint8:
+        is_deep = levels is not None and array.dtype.kind in "uif" and array.itemsize > 1
+        if is_image and (array.dtype == np.uint8 or is_deep):
             limits.enforce("The array", shaped[..., 0].size, limits.IMAGE_PIXELS, "pixels")
-            return shaped
+            return depth.reduced(shaped, levels, "The array")
         found = f"{array.dtype} of shape {array.shape}"
     else:
         found = "None (did cv2.imread fail?)" if array is None else type(array).__name__
     raise DarknetError(
-        "Expected a path, a PIL image, or a uint8 array of shape (height, width, 3) in BGR order, "
-        f"not {found}. For several images, give a list."
+        "Expected a path, a PIL image, an encoded image, or a uint8 array of shape (height, width, "
+        f"3) in BGR order, not {found}. For several images, give a list. Deeper values need levels."
     )

@@ -1,78 +1,97 @@
 """From what a user names (files, folders, globs, lists, cameras, URLs) to images and videos."""
 
 import glob
+import logging
 import os
 import re
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
 
 from pydarknet.errors import DarknetError
-from pydarknet.media import images
-from pydarknet.media.video import SUFFIXES as VIDEO_SUFFIXES
+from pydarknet.media import images, saving, video
 from pydarknet.media.video import Video
 from pydarknet.util import files
+from pydarknet.util.locating import Locator, as_path
 
-T = TypeVar("T")
-Result = TypeVar("Result")
+log = logging.getLogger(__name__)
 Source = files.PathLike | int | Video
 Sources = Source | Iterable[Source]
+_MEDIA = images.SUFFIXES | video.SUFFIXES
+_NO_PICTURES = frozenset(
+    ".txt .xml .json .yaml .yml .csv .names .labels .data .cfg .weights .pt .onnx .md .py .sh "
+    ".html .cache .db .ini .log .list .zip".split()
+)
+"""What lies beside pictures. Any other file that is skipped may be one, so it is counted."""
 
 
 def expand(sources: Sources) -> list[Path | Video]:
     """The images and videos meant, in order. A listed file that is missing fails when read."""
+    if isinstance(sources, str | os.PathLike | int | Video):
+        sources = [sources]
     found: list[Path | Video] = []
-    for source in [sources] if isinstance(sources, str | os.PathLike | int | Video) else sources:
+    for source in sources:
         name = str(source)
         if isinstance(source, Video):
             found.append(source)
-        elif (name.isdecimal() and not os.path.exists(name)) or name.startswith("/dev/video"):
-            found.append(Video(int(name) if name.isdecimal() else name, live=True))
-        elif re.match(r"[a-z]{3,}://", name):
-            is_file = name.startswith(("http", "file")) and Path(name).suffix in VIDEO_SUFFIXES
-            found.append(Video(name, live=not is_file))
+        elif name.isdecimal() and not os.path.exists(name):
+            found.append(Video(int(name)))
+        elif name.startswith("/dev/video") or video.is_url(name):
+            found.append(Video(name))
         else:
-            paths = _paths(name)
-            found += [Video(str(p)) if p.suffix.lower() in VIDEO_SUFFIXES else p for p in paths]
+            for path in _paths(name):
+                found.append(Video(str(path)) if path.suffix.lower() in video.SUFFIXES else path)
     return found
 
 
 def location(source: Path | Video) -> Path | str | int:
+    """The path, URL or camera number."""
     return source.source if isinstance(source, Video) else source
 
 
 def _paths(name: str) -> list[Path]:
-    path, media = Path(name), images.SUFFIXES | VIDEO_SUFFIXES
-    if os.path.isdir(path) or (path.suffix.lower() == ".txt" and os.path.exists(path)):
-        return listed(path, media)
+    path = Path(name)
+    if os.path.isdir(path):
+        return in_folder(path, _MEDIA)
+    if path.suffix.lower() == ".txt" and os.path.exists(path):
+        return [found or as_path(written) for _, written, found in in_list(path)]
     if os.path.exists(path) or not re.search(r"[*?\[]", name):
         return [path]
-    matches = sorted(map(Path, glob.glob(name, recursive=True)))
-    if not (matches := [match for match in matches if match.suffix.lower() in media]):
-        raise DarknetError(f"No image or video matches {name}.")
-    return matches
+    matches = sorted(map(Path, filter(os.path.isfile, glob.glob(name, recursive=True))))
+    return _readable(matches, _MEDIA, name, f"No image or video matches {name}.")
 
 
-def listed(path: Path, suffixes: frozenset[str] = images.SUFFIXES) -> list[Path]:
-    """The files named in a list, or those under a folder, less hidden ones and our drawings."""
-    if path.is_dir():
-        found, visited = [], set()
-        for folder, subfolders, names in os.walk(path, onerror=_refuse, followlinks=True):
-            if (real := os.path.realpath(folder)) in visited:
-                subfolders.clear()
-                continue
-            visited.add(real)
-            subfolders[:] = sorted(name for name in subfolders if not _is_aside(name))
-            paths = (Path(folder, name) for name in sorted(names) if not name.startswith("."))
-            found += [file for file in paths if file.suffix.lower() in suffixes]
-    else:
-        lines = files.filled_lines(files.read_text(path))
-        found = [files.locate(line, path, number) for number, line in lines]
-    if not found:
+def in_list(path: Path) -> list[tuple[int, str, Path | None]]:
+    """For each line of a list: its number, its text, and the file that it names if there is one."""
+    locator = Locator(path)
+    lines = files.filled_lines(files.read_text(path))
+    if not lines:
         raise DarknetError(f"There are no images in {path}.")
+    found = [(number, line, locator.find(line, number)) for number, line in lines]
+    locator.report_moves()
     return found
+
+
+def in_folder(folder: Path, suffixes: frozenset[str] = images.SUFFIXES) -> list[Path]:
+    """The pictures under a folder, less hidden ones and our drawings."""
+    return _readable(walk(folder), suffixes, folder, f"There are no images in {folder}.")
+
+
+def walk(top: Path) -> Iterator[Path]:
+    """The files under a folder in order, less hidden ones. Linked folders are visited once."""
+    visited = set()
+    for folder, subfolders, names in os.walk(top, onerror=_refuse, followlinks=True):
+        real = os.path.realpath(folder)
+        if real in visited:
+            subfolders.clear()
+            continue
+        visited.add(real)
+        subfolders[:] = sorted(name for name in subfolders if not is_aside(name))
+        yield from (Path(folder, name) for name in sorted(names) if not name.startswith("."))
+
+
+def is_aside(folder: str) -> bool:
+    """Whether a subfolder of this name is left out of searches."""
+    return folder.startswith(".") or folder in ("predictions", "__MACOSX")
 
 
 def _refuse(error: OSError) -> None:
@@ -80,17 +99,29 @@ def _refuse(error: OSError) -> None:
         raise error
 
 
-def _is_aside(folder: str) -> bool:
-    return folder.startswith(".") or folder in ("predictions", "__MACOSX")
-
-
-def ahead(function: Callable[[T], Result], items: Iterable[T], depth: int = 4) -> Iterator[Result]:
-    """Like map, but threads work up to `depth` items ahead of the reader."""
-    pending: deque[Future[Result]] = deque()
-    with ThreadPoolExecutor(min(depth, os.cpu_count() or 1)) as pool:
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > depth:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+def _readable(
+    paths: Iterable[Path], suffixes: frozenset[str], origin: object, if_none: str
+) -> list[Path]:
+    found = []
+    drawings = []
+    unknown = []
+    for path in paths:
+        suffix = path.suffix.lower()
+        if suffix not in suffixes:
+            if suffix and suffix not in _NO_PICTURES:
+                unknown.append(path)
+        elif saving.mark_of(path):
+            drawings.append(path)
+        else:
+            found.append(path)
+    if drawings:
+        log.info(f"Our own drawings in {origin}, skipped: {len(drawings):,}.")
+    if unknown:
+        kinds = sorted({path.suffix.lower() for path in unknown})
+        log.warning(
+            f"Files in {origin} of kinds that we do not read ({' '.join(kinds[:10])}), skipped: "
+            f"{len(unknown):,}, first {unknown[0]}."
+        )
+    if not found:
+        raise DarknetError(if_none)
+    return found

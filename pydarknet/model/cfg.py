@@ -1,12 +1,20 @@
 """Cfg text to sections and back, remembering file and line."""
 
+from __future__ import annotations
+
+import copy
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from pydarknet.errors import DarknetError
 from pydarknet.util import files, limits
+
+NET = -1
+"""The layer number that stands for `[net]` in an edit."""
+Changes = Mapping[int, Mapping[str, object]]
+"""New values by layer number and key."""
 
 
 class Entry(NamedTuple):
@@ -20,15 +28,33 @@ class Entry(NamedTuple):
 
 @dataclass
 class Section:
+    """A `[name]` and its entries. Lines are numbered as in the file, whatever has been edited."""
+
     name: str
     origin: str
     line: int
     entries: dict[str, Entry] = field(default_factory=dict)
     repeats: list[Entry] = field(default_factory=list)
+    """Later lines that set a key again."""
+    edits: dict[str, str] = field(default_factory=dict)
+    """The values that differ from the file's, as they are to be written."""
 
     def where(self, key: str = "") -> str:
         """`file:line` of a key, or of the section if the key is absent."""
-        return f"{self.origin}:{self.entries[key].line if key in self.entries else self.line}"
+        line = self.entries[key].line if key in self.entries else self.line
+        return f"{self.origin}:{line}"
+
+    def edited(self, values: Mapping[str, object]) -> Section:
+        """A copy with keys set. A new key counts as standing on the section's own line."""
+        section = replace(self, entries=dict(self.entries), edits=dict(self.edits))
+        for key, value in values.items():
+            text = format_value(value)
+            old = self.entries.get(key)
+            new = Entry(key, _without_spaces(text), "", old.line if old else self.line)
+            if old is None or old.value != new.value:
+                section.entries[key] = new
+                section.edits[key] = text
+        return section
 
 
 class Cfg:
@@ -36,61 +62,77 @@ class Cfg:
 
     def __init__(self, text: str, origin: str = "cfg") -> None:
         limits.enforce(origin, len(text), limits.CFG_BYTES, "bytes")
-        self.text, self.origin = text, origin
+        self.origin = origin
         self.sections: list[Section] = []
+        self._original = text
         for number, line in files.filled_lines(text):
-            self._add("".join(line.split()), number)
+            self._add(_without_spaces(line), number)
         if not self.sections:
             raise DarknetError(f"{origin} is empty: a cfg starts with [net].")
         limits.enforce(origin, len(self.sections) - 1, limits.LAYERS, "layers")
 
     @classmethod
-    def read(cls, path: files.PathLike) -> "Cfg":
-        # Comments may be in any encoding, and keep their bytes when the cfg is written again.
+    def read(cls, path: files.PathLike) -> Cfg:
+        """Comments may be in any encoding, and keep their bytes when the cfg is written again."""
         return cls(files.read_text(path, limits.CFG_BYTES, "surrogateescape"), str(path))
+
+    def edited(self, changes: Changes) -> Cfg:
+        """A copy with keys set."""
+        cfg = copy.copy(self)
+        cfg.sections = list(self.sections)
+        for index, values in changes.items():
+            cfg.sections[index + 1] = self.sections[index + 1].edited(values)
+        return cfg
+
+    @property
+    def text(self) -> str:
+        """The file as it was read, but for the lines that edits concern."""
+        lines = files.split_lines(self._original)
+        newline = "\r\n" if "\r\n" in self._original else "\n"
+        for section in self.sections:
+            for key, value in section.edits.items():
+                number = section.entries[key].line
+                written = f"{key}={value}{newline}"
+                if number == section.line:
+                    written = lines[number - 1].rstrip("\r\n") + newline + written
+                lines[number - 1] = written
+            for repeat in section.repeats:
+                if repeat.key in section.edits:
+                    lines[repeat.line - 1] = ""
+        return "".join(lines)
 
     def _add(self, line: str, number: int) -> None:
         content = re.split("[#;]", line, maxsplit=1)[0]
-        key, equals, value = content.partition("=")
         if not content:
             return
-        if content[0] == "[" and content[-1] == "]":
+        if content.startswith("[") and content.endswith("]"):
             self.sections.append(Section(content[1:-1], self.origin, number))
-        elif not self.sections:
-            raise DarknetError(f"{self.origin}:{number}: expected [net], found {content[:40]!r}.")
-        elif not (key and equals) or key[0] == "[":
-            raise DarknetError(
-                f"{self.origin}:{number}: expected [section] or key=value, found {content[:40]!r}."
-            )
+            return
+        key, equals, value = content.partition("=")
+        if not (self.sections and key and equals) or key.startswith("["):
+            expected = "[section] or key=value" if self.sections else "[net]"
+            found = repr(content[:40])
+            raise DarknetError(f"{self.origin}:{number}: expected {expected}, found {found}.")
+        section = self.sections[-1]
+        entry = Entry(key, value, comment=line[len(content) :], line=number)
+        if key in section.entries:
+            section.repeats.append(entry)
         else:
-            entry, section = Entry(key, value, line[len(content) :], number), self.sections[-1]
-            if section.entries.setdefault(key, entry).value != value:
-                section.repeats.append(entry)
-
-    def edited(self, changes: Mapping[int, Mapping[str, object]]) -> "Cfg":
-        """A copy with keys set, by layer number (-1 is `[net]`). Other lines stay as they are."""
-        lines = files.split_lines(self.text)
-        newline = "\r\n" if "\r\n" in self.text else "\n"
-        for index, values in changes.items():
-            section = self.sections[index + 1]
-            for key, value in values.items():
-                text, entry = format_value(value), section.entries.get(key)
-                if entry is None:
-                    header = lines[section.line - 1].rstrip("\r\n")
-                    lines[section.line - 1] = f"{header}{newline}{key}={text}{newline}"
-                elif entry.value != "".join(text.split()):
-                    lines[entry.line - 1] = f"{key}={text}{newline}"
-                    for repeat in section.repeats:
-                        if repeat.key == key:
-                            lines[repeat.line - 1] = ""
-        return Cfg("".join(lines), self.origin)
+            section.entries[key] = entry
 
 
 def format_value(value: object) -> str:
     """A value as a cfg spells it. A list of pairs, such as anchors, gets a space between pairs."""
     if isinstance(value, list | tuple):
-        nested = any(isinstance(item, list | tuple) for item in value)
-        return (", " if nested else ",").join(map(format_value, value))
+        is_nested = any(isinstance(item, list | tuple) for item in value)
+        separator = ", " if is_nested else ","
+        return separator.join(map(format_value, value))
     if isinstance(value, float):
         return f"{value:.9g}"
-    return str(int(value) if isinstance(value, bool) else value)
+    if isinstance(value, bool):
+        return "1" if value else "0"
+    return str(value)
+
+
+def _without_spaces(text: str) -> str:
+    return "".join(text.split())

@@ -1,32 +1,38 @@
-"""Changes to a cfg that touch several keys at once. Each rewrites only the lines concerned."""
+"""Changes to a graph that touch several keys at once. Each rewrites only the lines concerned."""
 
 import itertools
 from collections.abc import Sequence
 
 from pydarknet.errors import DarknetError
-from pydarknet.model.cfg import Cfg
-from pydarknet.model.graph import Graph, by_area, finest_first
+from pydarknet.model.cfg import NET
+from pydarknet.model.graph import Anchors, Graph, by_area, finest_first
 from pydarknet.model.layers.heads import Head, MaskedHead
-
-Anchors = Sequence[tuple[float, float]]
-Changes = dict[int, dict[str, object]]
+from pydarknet.model.levels import LevelsLike, parse_levels
 
 
 def _heads(graph: Graph) -> list[Head]:
     if not graph.heads:
-        raise DarknetError(f"{graph.cfg.origin} has no detection head to change.")
+        raise DarknetError(f"{graph.origin} has no detection head to change.")
     return graph.heads
 
 
-def with_classes(graph: Graph, classes: int) -> Cfg:
-    changes: Changes = {}
+def with_classes(graph: Graph, classes: int) -> Graph:
+    """Set the number of classes, with the filters that it needs."""
+    changes: dict[int, dict[str, object]] = {}
     for head in _heads(graph):
         changes[head.index] = {"classes": classes}
         if isinstance(head, MaskedHead) and head.counters_per_class and classes != head.classes:
             changes[head.index]["counters_per_class"] = [1] * classes
         fields = head.fields - head.classes + classes
         changes[graph.head_convolution(head).index] = {"filters": len(head.slots) * fields}
-    return graph.cfg.edited(changes)
+    return graph.edited(changes)
+
+
+def with_levels(graph: Graph, levels: LevelsLike | None) -> Graph:
+    """Set black and white for deep images. None leaves them as they are."""
+    if levels is None:
+        return graph
+    return graph.edited({NET: {"levels": parse_levels(levels)}})
 
 
 def deal_anchors(total: int, heads: int, counts: Sequence[int] | None = None) -> list[list[int]]:
@@ -41,49 +47,50 @@ def deal_anchors(total: int, heads: int, counts: Sequence[int] | None = None) ->
     return [list(itertools.islice(numbers, count)) for count in counts]
 
 
-def with_anchors(graph: Graph, anchors: Anchors, counts: Sequence[int] | None = None) -> Cfg:
+def with_anchors(graph: Graph, anchors: Anchors, counts: Sequence[int] | None = None) -> Graph:
     """Set anchors, given in network pixels, with the masks and filters that they need."""
-    heads, current = finest_first(_heads(graph)), graph.anchors_per_head
-    counts = counts or (current if sum(current) == len(anchors) else None)
+    heads = finest_first(_heads(graph))
+    if not counts and sum(graph.anchors_per_head) == len(anchors):
+        counts = graph.anchors_per_head
     anchors = by_area(anchors)
-    changes: Changes = {}
-    for head, mask in zip(heads, deal_anchors(len(anchors), len(heads), counts), strict=True):
+    masks = deal_anchors(len(anchors), len(heads), counts)
+    changes: dict[int, dict[str, object]] = {}
+    for head, mask in zip(heads, masks, strict=True):
         if isinstance(head, MaskedHead):
             changes[head.index] = {"mask": mask, "anchors": anchors, "num": len(anchors)}
         else:
             across, down = graph.anchor_scale(head)
-            cells = [
-                (round(anchors[i][0] / across, 4), round(anchors[i][1] / down, 4)) for i in mask
-            ]
-            changes[head.index] = {"anchors": cells, "num": len(mask)}
+            own = [anchors[number] for number in mask]
+            in_cells = [(round(w / across, 4), round(h / down, 4)) for w, h in own]
+            changes[head.index] = {"anchors": in_cells, "num": len(mask)}
         changes[graph.head_convolution(head).index] = {"filters": len(mask) * head.fields}
-    return graph.cfg.edited(changes)
+    return graph.edited(changes)
 
 
-def with_advised_length(graph: Graph) -> Cfg:
+def with_advised_length(graph: Graph) -> Graph:
     """Darknet's advice: 2,000 iterations a class, at least 6,000, with steps at 80% and 90%."""
     length = max(6000, 2000 * graph.classes)
     if graph.net.policy != "steps":
         return with_length(graph, length)
     steps = [length * 8 // 10, length * 9 // 10]
-    return graph.cfg.edited({-1: {"max_batches": length, "steps": steps, "scales": ".1,.1"}})
+    return graph.edited({NET: {"max_batches": length, "steps": steps, "scales": ".1,.1"}})
 
 
-def with_length(graph: Graph, iterations: int) -> Cfg:
+def with_length(graph: Graph, iterations: int) -> Graph:
     """Stretch or squeeze the whole schedule to a number of iterations."""
     net = graph.net
     ratio = iterations / (net.max_batches or iterations)
-    # A burn-in squeezed in proportion can vanish, and the run then diverges.
     changes: dict[str, object] = {"max_batches": iterations}
+    # A burn-in squeezed in proportion can vanish, and the run then diverges.
     changes["burn_in"] = min(net.burn_in, iterations // 4)
     if net.steps:
         changes["steps"] = [round(step * ratio) for step in net.steps]
     if net.policy in ("step", "sigmoid"):
         changes["step"] = max(round(net.step * ratio), 1)
-    if net.policy in ("exp", "sigmoid"):
-        changes["gamma"] = (
-            abs(net.gamma) ** (1 / ratio) if net.policy == "exp" else net.gamma / ratio
-        )
+    if net.policy == "exp":
+        changes["gamma"] = abs(net.gamma) ** (1 / ratio)
+    if net.policy == "sigmoid":
+        changes["gamma"] = net.gamma / ratio
     if net.sgdr_cycle:
         changes["sgdr_cycle"] = max(round(net.sgdr_cycle * ratio), 1)
-    return graph.cfg.edited({-1: changes})
+    return graph.edited({NET: changes})

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from pydarknet.errors import DarknetError, suggest
-from pydarknet.model.cfg import Cfg, Section
+from pydarknet.model.cfg import NET, Cfg, Changes, Section
 from pydarknet.model.layers import SECTIONS, UNSUPPORTED, Layer, Net, Shape, Size, SizeError, Stored
 from pydarknet.model.layers.classification import Cost
 from pydarknet.model.layers.convolution import Convolutional
@@ -16,11 +17,16 @@ from pydarknet.model.layers.heads import Head
 from pydarknet.util import limits
 
 SizeLike = Size | int | str
+Anchors = Sequence[tuple[float, float]]
+"""Widths and heights."""
 
 
 class Graph:
+    """The layers of a cfg, each with its sources and its shape."""
+
     def __init__(self, cfg: Cfg) -> None:
         self.cfg = cfg
+        self.origin = cfg.origin
         self.net = Net(cfg.sections[0])
         kinds = [_definition(section) for section in cfg.sections[1:]]
         self.image = Shape(self.net.channels, self.net.height, self.net.width)
@@ -43,6 +49,7 @@ class Graph:
 
     @property
     def size(self) -> Size:
+        """The input's width and height."""
         return self.image.width, self.image.height
 
     @property
@@ -53,10 +60,14 @@ class Graph:
 
     @property
     def classes(self) -> int:
-        return self.heads[-1].classes if self.heads else self.layers[self.results[0]].shape.volume
+        """How many classes the heads, or a classifier's output, have."""
+        if self.heads:
+            return self.heads[-1].classes
+        return self.layers[self.results[0]].shape.volume
 
     @property
     def parameters(self) -> int:
+        """How many values its .weights file holds."""
         return sum(layer.parameters for layer in self.layers)
 
     @property
@@ -65,18 +76,27 @@ class Graph:
         return 4 * (self.image.volume + sum(layer.shape.volume for layer in self.layers))
 
     @property
+    def largest_map_bytes(self) -> int:
+        """Of one image's outputs, in float32."""
+        return 4 * max(layer.shape.volume for layer in self.layers)
+
+    @property
     def flops(self) -> int:
+        """Arithmetic per image, as Darknet counts it."""
         return sum(layer.flops() for layer in self.layers)
 
     @property
     def needs_pydarknet(self) -> bool:
         """Whether it has sections or keys that C Darknet lacks."""
-        return any(layer.needs_pydarknet() for layer in self.layers)
+        return bool(self.net.levels) or any(layer.needs_pydarknet() for layer in self.layers)
 
     def stored(self, layers: int | None = None) -> dict[str, Stored]:
         """The tensors of the first `layers` layers in file order, keyed as `12.conv.weight`."""
-        chosen = self.layers[:layers]
-        return {f"{layer.index}.{s.name}": s for layer in chosen for s in layer.stored()}
+        return {
+            f"{layer.index}.{stored.name}": stored
+            for layer in self.layers[:layers]
+            for stored in layer.stored()
+        }
 
     def warnings(self, training: bool = False) -> list[str]:
         """What was ignored in the cfg. The training recipe is only examined for training."""
@@ -84,24 +104,27 @@ class Graph:
         for settings in [self.net, *self.layers]:
             section = settings.section
             found += settings.warnings
-            found += [
-                f"{section.origin}:{line}: {key} is repeated; the first value is used."
-                for key, _, _, line in section.repeats
-                if training or settings is not self.net or key in (*Shape._fields, "letter_box")
-            ]
-            found += [
-                f"{section.where(key)}: training ignores {key}, which pydarknet lacks."
-                for key in sorted(settings.untrained)
-                if training and settings.is_set(key)
-            ]
+            for key, value, _, line in section.repeats:
+                matters = training or settings is not self.net or key in Net.for_detection
+                if matters and value != section.entries[key].value:
+                    where = f"{section.origin}:{line}"
+                    found.append(f"{where}: {key} is repeated; the first value is used.")
+            for key in sorted(settings.untrained):
+                if training and settings.is_set(key):
+                    where = section.where(key)
+                    found.append(f"{where}: training ignores {key}, which pydarknet lacks.")
         return found
+
+    def edited(self, changes: Changes) -> Graph:
+        """The graph of this cfg with some keys set, by layer number."""
+        return Graph(self.cfg.edited(changes))
 
     def resized(self, size: SizeLike | None) -> Graph:
         """The same network for another input size."""
         width, height = self.size if size is None else parse_size(size)
         if (width, height) == self.size:
             return self
-        graph = Graph(self.cfg.edited({-1: {"width": width, "height": height}}))
+        graph = self.edited({NET: {"width": width, "height": height}})
         if graph.stored() != self.stored():
             raise DarknetError(
                 f"{self.cfg.origin} has a connected layer that needs {format_size(self.size)}."
@@ -123,13 +146,11 @@ class Graph:
     @property
     def anchors(self) -> list[tuple[float, float]]:
         """The distinct anchors that the heads predict for, in network pixels."""
-        found = []
+        found: set[tuple[float, float]] = set()
         for head in self.heads:
             across, down = self.anchor_scale(head)
-            found += [
-                (w * across, h * down) for w, h in map(head.all_anchors.__getitem__, head.slots)
-            ]
-        return by_area(set(found))
+            found.update((width * across, height * down) for width, height in head.own_anchors)
+        return by_area(found)
 
     @property
     def anchors_per_head(self) -> list[int]:
@@ -137,16 +158,19 @@ class Graph:
         return [len(head.slots) for head in finest_first(self.heads)]
 
     def _place(self, kinds: list[type[Layer]], size: Size) -> list[Layer]:
+        width, height = size
+        image = Shape(self.image.channels, height, width)
         layers: list[Layer] = []
         for kind, section in zip(kinds, self.cfg.sections[1:], strict=True):
-            layers.append(kind(section, layers, Shape(self.image.channels, size[1], size[0])))
+            layers.append(kind(section, layers, image))
         return layers
 
     def _size_advice(self, kinds: list[type[Layer]]) -> str:
+        width, height = self.size
         for step in (32, 64, 128):
-            below = tuple(max(side // step, 1) * step for side in self.size)
-            above = tuple(-(-side // step) * step for side in self.size)
-            sizes = [(width, height) for width, height in dict.fromkeys([below, above])]
+            below = max(width // step, 1) * step, max(height // step, 1) * step
+            above = math.ceil(width / step) * step, math.ceil(height / step) * step
+            sizes = sorted({below, above})
             with suppress(DarknetError):
                 for size in sizes:
                     self._place(kinds, size)
@@ -194,12 +218,15 @@ def parse_size(size: SizeLike) -> Size:
 
 
 def format_size(size: Size) -> str:
+    """As in `640x384`."""
     return f"{size[0]}x{size[1]}"
 
 
 def finest_first(heads: Iterable[Head]) -> list[Head]:
+    """Heads in the order of their strides."""
     return sorted(heads, key=lambda head: -head.shape.width)
 
 
 def by_area(anchors: Iterable[tuple[float, float]]) -> list[tuple[float, float]]:
+    """Anchors from the smallest to the largest."""
     return sorted(anchors, key=lambda anchor: anchor[0] * anchor[1])

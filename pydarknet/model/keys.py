@@ -1,5 +1,6 @@
 """Typed keys: how a section's text becomes numbers, flags, words and lists."""
 
+import functools
 import math
 import re
 from collections.abc import Callable, Collection
@@ -11,7 +12,7 @@ from pydarknet.model.cfg import Entry, Section
 
 T = TypeVar("T")
 Default = TypeVar("Default")
-NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+_NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _INTEGER = re.compile(r"([+-]?\d{1,18})(\.0*)?", re.ASCII)
 
 
@@ -21,20 +22,27 @@ class Key(Generic[T]):
 
     default: T
     read: Callable[[Entry], T]
+    fallback: T | None = None
+    """What Darknet silently makes of an unknown word, where that cannot change any weights."""
 
     def __get__(self, instance: object, owner: type) -> T:
         return self.default
 
 
+class _UnknownWord(ValueError):
+    pass
+
+
 def _integer(text: str, least: float) -> int:
     # Darknet would read 1e3 as 1 and 2.5 as 2, which nobody means.
-    if not (match := _INTEGER.fullmatch(text)):
+    match = _INTEGER.fullmatch(text)
+    if not match:
         raise ValueError("expected a whole number.")
     return int(_within(int(match[1]), least, math.inf))
 
 
 def _number(text: str, least: float, most: float) -> float:
-    if not NUMBER.fullmatch(text) or abs(float(text)) > 3e38:
+    if not _NUMBER.fullmatch(text) or abs(float(text)) > 3e38:
         raise ValueError("expected a number, with a point for decimals.")
     return _within(float(text), least, most)
 
@@ -48,22 +56,27 @@ def _within(value: float, least: float, most: float) -> float:
 
 
 def integer(default: Default, least: float = 0) -> Key[int | Default]:
+    """A whole number."""
     return Key(default, lambda entry: _integer(entry.value, least))
 
 
 def number(default: Default, least: float = 0, most: float = math.inf) -> Key[float | Default]:
+    """Any finite number."""
     return Key(default, lambda entry: _number(entry.value, least, most))
 
 
 def flag(default: bool = False) -> Key[bool]:
+    """On, unless it is 0."""
     return Key(default, lambda entry: _integer(entry.value, -math.inf) != 0)
 
 
 def numbers(least: float = 0) -> Key[tuple[float, ...]]:
+    """Numbers with commas between."""
     return Key((), lambda entry: tuple(_number(item, least, math.inf) for item in _items(entry)))
 
 
 def integers() -> Key[tuple[int, ...]]:
+    """Whole numbers with commas between."""
     return Key((), lambda entry: tuple(_integer(item, 0) for item in _items(entry)))
 
 
@@ -82,21 +95,23 @@ def references() -> Key[tuple[int, ...]]:
     return Key((), read)
 
 
-def word(default: str, choices: Collection[str]) -> Key[str]:
+def word(default: str, choices: Collection[str], fallback: str | None = None) -> Key[str]:
+    """One of some words. Another is an error or, with a `fallback`, a warning."""
+
     def read(entry: Entry) -> str:
         if entry.value not in choices:
             hint = suggest(entry.value, choices) or f" Choose from {', '.join(choices)}."
-            raise ValueError(f"unknown {entry.key}.{hint}")
+            raise _UnknownWord(f"unknown {entry.key}.{hint}")
         if entry.comment:
-            fallback = "relu" if entry.key == "activation" else "a fallback"
+            reading = "relu" if entry.key == "activation" else "a fallback"
             raise ValueError(
-                f"ambiguous: with a comment on this line AlexeyAB's Darknet uses {fallback}, so "
+                f"ambiguous: with a comment on this line AlexeyAB's Darknet uses {reading}, so "
                 "the weights may have been trained either way. Write the value that was used, "
                 "and move the comment to its own line."
             )
         return entry.value
 
-    return Key(default, read)
+    return Key(default, read, fallback)
 
 
 class Settings:
@@ -117,10 +132,8 @@ class Settings:
             if not entry.value:
                 self.warn(name, f"{name} has no value, and is ignored.")
             elif name in keys:
-                try:
-                    setattr(self, "from_" if name == "from" else name, keys[name].read(entry))
-                except ValueError as error:
-                    raise self.error(f"{name}={entry.value[:60]}: {error}", name) from None
+                attribute = "from_" if name == "from" else name
+                setattr(self, attribute, self._read(keys[name], entry))
             elif name in self.refused:
                 if self.is_set(name):
                     raise self.error(f"{name}: {self.refused[name]} are not supported.", name)
@@ -128,13 +141,30 @@ class Settings:
                 self._unread(name, [*keys, *self.refused])
 
     @classmethod
+    @functools.cache
     def declared(cls) -> dict[str, Key[Any]]:
         """The supported keys, by their names in a cfg."""
-        attributes = (item for base in reversed(cls.__mro__) for item in vars(base).items())
-        return {name.rstrip("_"): key for name, key in attributes if isinstance(key, Key)}
+        keys = {}
+        for base in reversed(cls.__mro__):
+            for name, value in vars(base).items():
+                if isinstance(value, Key):
+                    keys[name.rstrip("_")] = value
+        return keys
 
     def is_set(self, name: str) -> bool:
-        return name in self.section.entries and bool(self.section.entries[name].value.strip("0."))
+        """Whether the cfg gives a key any value but zero."""
+        entry = self.section.entries.get(name)
+        return entry is not None and entry.value.strip("0.") != ""
+
+    def _read(self, key: Key[T], entry: Entry) -> T:
+        try:
+            return key.read(entry)
+        except (ValueError, DarknetError) as error:
+            problem = f"{entry.key}={entry.value[:60]}: {error}"
+            if key.fallback is None or not isinstance(error, _UnknownWord):
+                raise self.error(problem, entry.key) from None
+            self.warn(entry.key, f"{problem} As in Darknet, it counts as {key.fallback}.")
+            return key.fallback
 
     def _unread(self, name: str, known: list[str]) -> None:
         for key in known:
@@ -148,11 +178,14 @@ class Settings:
         self.warn(name, f"nothing reads {name} in [{self.section.name}].{suggest(name, known)}")
 
     def warn(self, key: str, message: str) -> None:
+        """Keep a warning about a key, for whoever loads the cfg to show."""
         self.warnings.append(f"{self.section.where(key)}: {message}")
 
     def error(self, message: str, key: str = "") -> DarknetError:
+        """An error at a key's line, or at the section's."""
         return DarknetError(f"{self.section.where(key)}: {message}")
 
 
 def names(text: str) -> frozenset[str]:
+    """A set of keys, from their names with spaces between."""
     return frozenset(text.split())

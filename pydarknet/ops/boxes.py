@@ -1,28 +1,69 @@
-"""Overlap measures and non-maximum suppression. A box is left, top, right, bottom."""
+"""Box arithmetic. A box is left, top, right and bottom, unless it is called centred.
 
-from collections.abc import Sequence
-from typing import Any
+The conversions take NumPy arrays as well as tensors, and import torch only for tensors.
+"""
 
-import torch
-from torch import Tensor
+from __future__ import annotations
 
-_FEW = 64
-"""Up to here, a matrix of all pairs takes fewer operations than a sweep."""
-_ROUND = 1024
-"""Candidates taken per round of NMS, which bounds the pairs when all of them overlap."""
+import math
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+
+from pydarknet.model.layers import Size
+from pydarknet.model.layers.deferred import torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Array = TypeVar("Array", np.ndarray, "Tensor")
+Window = tuple[int, int, int, int]
+"""A box of whole pixels."""
 
 
-def to_corners(centred: Tensor) -> Tensor:
-    """From Darknet's centre x, centre y, width, height."""
-    centre, half = centred[..., :2], centred[..., 2:] / 2
-    return torch.cat([centre - half, centre + half], -1)
+def _join(first: Array, second: Array) -> Array:
+    if isinstance(first, np.ndarray):
+        return np.concatenate([first, second], -1)
+    return torch.cat([first, second], -1)
 
 
-def sides(boxes: Tensor) -> Tensor:
+def to_corners(centred: Array) -> Array:
+    """From Darknet's centre x, centre y, width and height."""
+    centre = centred[..., :2]
+    half = centred[..., 2:] / 2
+    return _join(centre - half, centre + half)
+
+
+def to_centred(boxes: Array) -> Array:
+    """To Darknet's centre x, centre y, width and height."""
+    return _join((boxes[..., :2] + boxes[..., 2:]) / 2, sides(boxes))
+
+
+def to_xywh(boxes: Array) -> Array:
+    """To COCO's left, top, width and height."""
+    return _join(boxes[..., :2], sides(boxes))
+
+
+def scale_of(size: Size) -> np.ndarray:
+    """What takes a box from fractions of an image to its pixels."""
+    width, height = size
+    return np.array([width, height, width, height], np.float32)
+
+
+def clip(boxes: np.ndarray, window: Window) -> np.ndarray:
+    """The part of each box that is inside a window."""
+    left, top, right, bottom = window
+    low = np.array([left, top, left, top], boxes.dtype)
+    high = np.array([right, bottom, right, bottom], boxes.dtype)
+    return np.minimum(np.maximum(boxes, low), high)
+
+
+def sides(boxes: Array) -> Array:
+    """Width and height."""
     return boxes[..., 2:] - boxes[..., :2]
 
 
-def area(extent: Tensor) -> Tensor:
+def area(extent: Array) -> Array:
     """Of a width and a height."""
     return extent[..., 0] * extent[..., 1]
 
@@ -38,13 +79,15 @@ def hull(a: Tensor, b: Tensor) -> Tensor:
 
 
 def intersection(a: Tensor, b: Tensor) -> Tensor:
+    """The area that both cover."""
     return area(overlap(a, b).clamp(min=0))
 
 
 def iou(a: Tensor, b: Tensor) -> Tensor:
     """Intersection over union, broadcast. Empty and infinite boxes give 0."""
     shared = intersection(a, b)
-    return (shared / (area(sides(a)) + area(sides(b)) - shared)).nan_to_num(0)
+    union = area(sides(a)) + area(sides(b)) - shared
+    return (shared / union).nan_to_num(0)
 
 
 def shape_iou(a: Tensor, b: Tensor) -> Tensor:
@@ -60,79 +103,26 @@ def distance_penalty(a: Tensor, b: Tensor) -> Tensor:
     return (distance / squared_length(hull(a, b))).nan_to_num(0)
 
 
+def penalized_iou(kind: str, a: Tensor, b: Tensor) -> Tensor:
+    """`iou`, or the generalised (`giou`), distance (`diou`) or complete (`ciou`) IoU."""
+    plain = iou(a, b)
+    if kind == "iou":
+        return plain
+    if kind == "giou":
+        union = area(sides(a)) + area(sides(b)) - intersection(a, b)
+        return plain - (1 - union / area(hull(a, b))).nan_to_num(0)
+    penalty = distance_penalty(a, b)
+    if kind == "ciou":
+        mismatch = (2 * (_aspect_angle(a) - _aspect_angle(b)) / math.pi) ** 2
+        penalty = penalty + mismatch**2 / (1 - plain + mismatch + 1e-6)
+    return plain - penalty
+
+
+def _aspect_angle(boxes: Tensor) -> Tensor:
+    width, height = sides(boxes).unbind(-1)
+    return torch.atan2(width, height)
+
+
 def squared_length(vector: Tensor) -> Tensor:
+    """Of an x and a y."""
     return vector[..., 0] ** 2 + vector[..., 1] ** 2
-
-
-def nms(
-    boxes: Tensor, scores: Tensor, groups: Tensor, limit: float, power: float | None = None
-) -> Tensor:
-    """The indices that greedy NMS keeps within each group, best first.
-
-    A kept box removes lower ones whose IoU with it, less the distance penalty to `power`, is
-    above `limit`.
-    """
-    order, reach = scores.argsort(descending=True, stable=True), (1 - limit) / max(2 * limit, 1e-9)
-    kept, edges = order[:0], boxes.T.contiguous()  # Arithmetic is far quicker edge by edge.
-
-    def clashes(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
-        """Places in `ours` and `theirs`. If they are one list, the first is the later place."""
-        i, j = _neighbours(edges[:, ours], groups[ours], edges[:, theirs], groups[theirs], reach)
-        if ours is theirs:
-            i, j = _where(i > j, i, j)
-        a, b = (edges[:, each].index_select(1, at).T for each, at in ((ours, i), (theirs, j)))
-        measure = iou(a, b)
-        if power is not None:
-            i, j, a, b, measure = _where(measure > limit, i, j, a, b, measure)
-            measure = measure - distance_penalty(a, b) ** power
-        return _where(measure > limit, i, j)
-
-    for newcomers in order.split(_ROUND):
-        if len(kept):
-            beaten, _ = clashes(newcomers, kept)
-            newcomers = newcomers[torch.bincount(beaten, minlength=len(newcomers)) == 0]
-        if len(newcomers) > 1:
-            lower, higher = clashes(newcomers, newcomers)
-            newcomers = newcomers[survivors(len(newcomers), higher, lower)]
-        kept = torch.cat([kept, newcomers])
-    return kept
-
-
-def _where(mask: Tensor, *columns: Tensor) -> Any:
-    (rows,) = mask.nonzero(as_tuple=True)
-    return [column[rows] for column in columns]
-
-
-def _neighbours(
-    ours: Tensor, our_groups: Tensor, theirs: Tensor, their_groups: Tensor, reach: float
-) -> Sequence[Tensor]:
-    """Pairs in one group, among them all whose centres are within `reach` times our box's width.
-
-    Boxes with an IoU above t are within (1 - t) / 2t of either's width, so a search along x finds
-    them without a matrix of all pairs.
-    """
-    if len(our_groups) * len(their_groups) <= _FEW**2:
-        return (our_groups[:, None] == their_groups).nonzero(as_tuple=True)
-
-    def ticks(x: Tensor, groups: Tensor) -> Tensor:
-        """Squashed into a range of whole numbers each, the groups lie apart on one line."""
-        x = x.nan_to_num(0)
-        return (x / (1 + x.abs()) * 2**24).long() + groups * 2**26
-
-    places, order = ticks((theirs[0] + theirs[2]) / 2, their_groups).sort()
-    centre, span = (ours[0] + ours[2]) / 2, (ours[2] - ours[0]).abs() * (reach + 1e-3)
-    starts = torch.searchsorted(places, ticks(centre - span, our_groups) - 4)
-    counts = torch.searchsorted(places, ticks(centre + span, our_groups) + 5) - starts
-    i = torch.repeat_interleave(counts := counts.clamp(min=0))
-    steps = torch.arange(len(i), device=i.device)
-    return i, order[steps + (starts + counts - counts.cumsum(0))[i]]
-
-
-def survivors(count: int, higher: Tensor, lower: Tensor) -> Tensor:
-    """A mask of those whom no survivor removes. Each pass settles at least one more rank."""
-    alive = everyone = torch.ones(count, dtype=torch.bool, device=higher.device)
-    while True:
-        settled = everyone.index_fill(0, lower[alive[higher]], False)
-        if torch.equal(settled, alive):
-            return alive
-        alive = settled

@@ -1,41 +1,33 @@
 """The fast path: a network rewritten for inference on one device at one precision."""
 
-import copy
-import logging
-from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from pydarknet.errors import DarknetError
+from pydarknet.model.layers import Layer
 from pydarknet.model.layers.convolution import Convolutional
 from pydarknet.model.layers.pooling import MaxPool
-from pydarknet.model.weights import Weights
-from pydarknet.network import ModuleGraph, Network
+from pydarknet.model.weights import Tensors, Weights
+from pydarknet.network import Block, InputCheck, ModuleGraph
 from pydarknet.runtime import devices
-from pydarknet.runtime.cpu import chain, onednn
-from pydarknet.runtime.cpu import modules as cpu
-from pydarknet.runtime.cpu.int8 import Int8Conv
-from pydarknet.runtime.cpu.selection import AlgorithmSelector, is_small
-from pydarknet.runtime.cuda.graphs import Replay
-from pydarknet.runtime.portable import EachThenJoin, InFloat32, PortableConv, fold
-from pydarknet.runtime.rewrite import count_readers, rewire
-
-log = logging.getLogger(__name__)
+from pydarknet.runtime.backend import Backend
+from pydarknet.runtime.cpu.cpu_backend import CpuBackend
+from pydarknet.runtime.cuda.cuda_backend import CudaBackend
+from pydarknet.runtime.portable import EachThenJoin, InFloat32, fold
+from pydarknet.runtime.rewrite import rewire
 
 
 class Engine:
-    """Computes what `Network` does in eval mode, in float32 tensors that are the caller's own.
+    """Computes what `Network` does in eval mode, on its own copy of the weights.
 
-    It takes the model's tensors away and frees them as it goes, without changing their values.
     `results` are the layers to return. `brief` trades speed for a quicker start.
     """
 
     def __init__(
         self,
-        model: Weights,
+        weights: Weights,
         device: devices.Device = None,
         precision: str = "fp32",
         *,
@@ -43,72 +35,66 @@ class Engine:
         brief: bool = False,
         results: Sequence[int] | None = None,
     ) -> None:
-        self.graph, self.device = model.graph, devices.choose_device(device)
-        self.precision, self.dtype = precision, devices.float_type(precision, self.device)
-        if precision == "int8" and not model.ranges:
+        weights.require_whole()
+        self.graph = weights.graph
+        self.device = devices.choose_device(device)
+        self.dtype = devices.float_type(precision, self.device)
+        if precision == "int8" and not weights.ranges:
             raise DarknetError(
                 "int8 needs a calibration source of typical images, or a .pt converted with one."
             )
-        self.kernels, self._chooser = None, None
-        if self.device.type == "cpu":
-            devices.keep_freed_memory()
-            if precision != "fp32":
-                self._warn_if_small()
-            if compile or precision == "int8" or not brief:
-                self.kernels = cpu.load_kernels(required=precision == "int8")
-            if onednn.available():
-                ranges = model.ranges if precision == "int8" else {}
-                self._chooser = AlgorithmSelector(self.graph, self.kernels, ranges, measure=compile)
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            self.wiring = self._rewrite(model, results or self.graph.results)
-        devices.return_freed_memory()
-        self._run: Callable[[Tensor], list[Tensor]] = self.wiring
-        if compile and not self._chooser:
-            self._run = torch.compile(self.wiring, dynamic=False)
-        if self.device.type == "cuda":
-            self._run = Replay(self._run, self.device)
+        self.backend = _backend(weights, self.device, precision, compile, brief)
+        with self.backend.exclusive(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            self.modules = self._rewrite(weights, results or self.graph.results)
+        self.batch = self.backend.batch_size()
+        self._network = self.backend.compiled(self.modules)
+        self._check_input = InputCheck(self.graph)
+        self._program = self.backend.program(self.forward)
 
-    @cached_property
-    def batch(self) -> int:
-        """How many images to run at once. On a CPU, only small networks gain from more."""
-        work = 4e9 if self.device.type == "cpu" else 1e12
-        room = 2e9 // self.graph.activation_bytes
-        return int(max(1, min(8, room, work // max(self.graph.flops, 1))))
-
-    @torch.inference_mode()
     def __call__(self, images: Tensor) -> list[Tensor]:
-        return [x.float() for x in self._run(images.to(self.device, torch.float32))]
+        """From a batch on the host to float32 results on the host."""
+        wait = self._program(images)
+        return wait()
 
-    def _warn_if_small(self) -> None:
-        convolutions = [x for x in self.graph.layers if isinstance(x, Convolutional)]
-        if sum(x.flops() for x in convolutions if is_small(x)) > self.graph.flops / 2:
-            log.warning(f"This network's layers are too small for {self.precision} to beat fp32.")
+    def forward(self, images: Tensor) -> list[Tensor]:
+        """The same on the device, as part of one of the backend's programs."""
+        self._check_input(images)  # Past this point, kernels trust the shapes.
+        return [x.float() for x in self._network(images.float())]
 
-    def _rewrite(self, model: Weights, wanted: Sequence[int]) -> ModuleGraph:
-        blocks: list[Any] = list(Network(model).eval().blocks)
-        model.tensors = {}
+    def _rewrite(self, weights: Weights, wanted: Sequence[int]) -> ModuleGraph:
+        layers = self.graph.layers
         sources, results = rewire(self.graph, wanted)
-        for index, block in enumerate(blocks):
+        tensors = weights.tensors if weights.disposable else dict(weights.tensors)
+        shared = {layer.owner for layer in layers}
+        blocks = []
+        for layer in layers:
             # Rounding a head's input would move its boxes.
-            dtype = torch.float32 if index in results else self.dtype
-            blocks[index] = self._replace(block, dtype)
-            if isinstance(block.layer, MaxPool) and len(sources[index]) > 1:
-                blocks[index] = EachThenJoin(blocks[index])
-        if self._chooser:
-            self._chooser.remember()
-        readers = count_readers(sources, results)
-        for block, inputs in zip(blocks, sources, strict=True):
-            is_byte_reader = isinstance(block, Int8Conv) and inputs[0] >= 0
-            if is_byte_reader and readers[inputs[0]] == len(sources[inputs[0]]) == 1:
-                block.adopt_activation(blocks[inputs[0]])
-        chain.link(blocks, sources, results)
-        return ModuleGraph(blocks, sources, results).to(self.device)
+            dtype = torch.float32 if layer.index in results else self.dtype
+            block = self._module(layer, tensors, dtype)
+            if isinstance(layer, MaxPool) and len(sources[layer.index]) > 1:
+                block = EachThenJoin(block)
+            blocks.append(block)
+            if layer.index not in shared:
+                for stored in layer.stored():
+                    del tensors[f"{layer.index}.{stored.name}"]
+        self.backend.link(blocks, sources, results)
+        return ModuleGraph(blocks, sources, results).to(self.device).eval()
 
-    def _replace(self, block: Any, dtype: torch.dtype) -> nn.Module:
-        layer = block.layer
+    def _module(self, layer: Layer, tensors: Tensors, dtype: torch.dtype) -> nn.Module:
         if isinstance(layer, Convolutional):
-            make = self._chooser.convolution if self._chooser else PortableConv
-            return make(layer, *fold(block), dtype)
-        if self.kernels and cpu.VectorMaxPool.accepts(layer):
-            return cpu.VectorMaxPool(layer, self.kernels)
-        return InFloat32(copy.deepcopy(block, {id(layer): layer})) if layer.stored() else block
+            weight, bias = fold(layer, tensors)
+            return self.backend.convolution(layer, weight, bias, dtype)
+        if layer.stored():
+            keys = (f"{layer.index}.{stored.name}" for stored in layer.stored())
+            return InFloat32(Block(layer, {key: tensors[key].copy() for key in keys}))
+        return self.backend.substitute(layer) or Block(layer, {})
+
+
+def _backend(
+    weights: Weights, device: torch.device, precision: str, compile: bool, brief: bool
+) -> Backend:
+    if device.type == "cpu":
+        return CpuBackend(weights.graph, weights.ranges, precision, compile=compile, brief=brief)
+    if device.type == "cuda":
+        return CudaBackend(weights.graph, device, precision, compile=compile, brief=brief)
+    return Backend(weights.graph, device, compile)

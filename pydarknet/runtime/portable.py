@@ -1,51 +1,67 @@
 """The fast path's modules that need only public torch, such as folded convolutions."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pydarknet.model.layers.activations import ACTIVATIONS
-from pydarknet.model.layers.convolution import Convolutional
+from pydarknet.model.layers.convolution import NORM_EPSILON, Convolutional
+from pydarknet.model.weights import Tensors
 
 
-def fold(block: Any) -> tuple[Tensor, Tensor]:
-    """A new kernel and bias that compute a block's convolution and batch norm together."""
-    conv, norm = block.conv, block.norm
-    if norm is None:
-        return conv.weight.detach().clone(), conv.bias.detach().clone()
-    scale = norm.weight.double() / (norm.running_var.double() + norm.eps).sqrt()
-    bias = norm.bias - scale * norm.running_mean
-    return conv.weight * scale.float()[:, None, None, None], bias.float()
+def fold(layer: Convolutional, tensors: Tensors) -> tuple[Tensor, Tensor]:
+    """A new kernel and bias that compute a layer's convolution and batch norm together."""
+    owner = layer.index if layer.owner is None else layer.owner
+
+    def stored(name: str) -> Tensor:
+        return torch.from_numpy(tensors[f"{owner}.{name}"])
+
+    if not layer.normalized:
+        return stored("conv.weight").clone(), stored("conv.bias").clone()
+    deviation = (stored("norm.running_var").double() + NORM_EPSILON).sqrt()
+    scale = stored("norm.weight").double() / deviation
+    bias = stored("norm.bias") - scale * stored("norm.running_mean")
+    return stored("conv.weight") * scale.float()[:, None, None, None], bias.float()
 
 
-class FastConv(nn.Module):
+class FoldedConv(nn.Module):
     """Convolution, bias and activation, then an optional residual sum."""
 
     def __init__(self, layer: Convolutional, dtype: torch.dtype) -> None:
         super().__init__()
-        self.layer, self.dtype = layer, dtype
+        self.layer = layer
+        self.dtype = dtype
         self.stride = list(layer.window_strides)
-        self.padding = [layer.margin * layer.spread] * 2
-        self.dilation = [layer.spread] * 2
+        self.padding = [layer.dilated_padding] * 2
+        self.dilation = [layer.window_dilation] * 2
 
     def finish(self, x: Tensor, activation: str, residual: Tensor | None) -> Tensor:
+        """What follows the convolution and its bias. It may change `x`."""
         x = self.layer.blur(ACTIVATIONS[activation](x))
         return x if residual is None else x.add_(residual)
 
 
-class PortableConv(FastConv):
+class PortableConv(FoldedConv):
+    """Runs on any device."""
+
     def __init__(
         self, layer: Convolutional, weight: Tensor, bias: Tensor, dtype: torch.dtype
     ) -> None:
         super().__init__(layer, dtype)
-        self.weight = nn.Parameter(weight.to(dtype, memory_format=torch.channels_last), False)
-        self.bias = nn.Parameter(bias.to(dtype), False)
+        weight = weight.to(dtype, memory_format=torch.channels_last)
+        self.weight = nn.Parameter(weight, requires_grad=False)
+        self.bias = nn.Parameter(bias.to(dtype), requires_grad=False)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        geometry = self.stride, self.padding, self.dilation, self.layer.groups
-        x = F.conv2d(x.to(self.dtype), self.weight, self.bias, *geometry)
+        x = F.conv2d(
+            x.to(self.dtype),
+            self.weight,
+            self.bias,
+            stride=self.stride,
+            padding=self.padding,
+            dilation=self.dilation,
+            groups=self.layer.groups,
+        )
         return self.finish(x, self.layer.activation, residual)
 
 
@@ -61,6 +77,8 @@ class InFloat32(nn.Module):
 
 
 class EachThenJoin(nn.Module):
+    """Runs a pooling layer on each source of a route, which leaves less to copy."""
+
     def __init__(self, block: nn.Module) -> None:
         super().__init__()
         self.block = block

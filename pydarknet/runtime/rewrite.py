@@ -10,51 +10,67 @@ from pydarknet.model.layers.dropout import Dropout, Empty
 from pydarknet.model.layers.joins import Route, Shortcut
 from pydarknet.model.layers.pooling import MaxPool
 
+Sources = list[list[int]]
+"""What each layer reads. A layer that has gone reads nothing."""
 
-def rewire(graph: Graph, results: Sequence[int]) -> tuple[list[list[int]], list[int]]:
-    """Each layer's new sources, and the new results.
 
-    A convolution's second source is its residual. A max pool with several pools each and then
-    joins them, which copies less.
-    """
-    sources, results = [list(layer.sources) for layer in graph.layers], list(results)
-
-    def bypass(replacements: dict[int, int]) -> None:
-        for numbers in [*sources, results]:
-            numbers[:] = [replacements.get(number, number) for number in numbers]
-
-    origins: dict[int, int] = {}
-    for layer in filter(_passes_through, graph.layers):
-        origins[layer.index] = origins.get(layer.sources[0], layer.sources[0])
-        sources[layer.index].clear()
-    bypass(origins)
-
-    readers = count_readers(sources, results)
-    fused = {}
-    for layer in filter(_is_plain_sum, graph.layers):
-        earlier, later = sorted(sources[layer.index])
-        is_free = later >= 0 and isinstance(graph.layers[later], Convolutional)
-        if is_free and readers[later] == 1:
-            sources[later].append(earlier)
-            sources[layer.index].clear()
-            fused[layer.index] = later
-    bypass(fused)
-
-    for layer in graph.layers:
-        if isinstance(layer, MaxPool) and not layer.maxpool_depth:
-            (route,) = sources[layer.index]
-            if route >= 0 and _is_plain_join(graph.layers[route]) and readers[route] == 1:
-                sources[layer.index], sources[route] = sources[route], []
+def rewire(graph: Graph, results: Sequence[int]) -> tuple[Sources, list[int]]:
+    """Each layer's new sources, and the new results."""
+    sources = [list(layer.sources) for layer in graph.layers]
+    results = list(results)
+    _drop_identities(graph, sources, results)
+    _fuse_residuals(graph, sources, results)
+    _pool_before_joining(graph, sources, results)
     return sources, results
 
 
 def count_readers(sources: Sequence[Sequence[int]], results: Sequence[int]) -> Counter[int]:
+    """How often each layer's output is read. Being a result counts."""
     return Counter(number for numbers in [*sources, results] for number in numbers)
+
+
+def _drop_identities(graph: Graph, sources: Sources, results: list[int]) -> None:
+    origins: dict[int, int] = {}
+    for layer in filter(_passes_through, graph.layers):
+        (source,) = layer.sources
+        origins[layer.index] = origins.get(source, source)
+    _replace(origins, sources, results)
+
+
+def _fuse_residuals(graph: Graph, sources: Sources, results: list[int]) -> None:
+    """A convolution that only a sum reads takes the other term as its second source."""
+    readers = count_readers(sources, results)
+    fused = {}
+    for layer in filter(_is_plain_sum, graph.layers):
+        earlier, later = sorted(sources[layer.index])
+        is_convolution = later >= 0 and isinstance(graph.layers[later], Convolutional)
+        if is_convolution and readers[later] == 1:
+            sources[later].append(earlier)
+            fused[layer.index] = later
+    _replace(fused, sources, results)
+
+
+def _pool_before_joining(graph: Graph, sources: Sources, results: list[int]) -> None:
+    """A max pool that is a route's only reader takes over the route's sources."""
+    readers = count_readers(sources, results)
+    for layer in graph.layers:
+        if isinstance(layer, MaxPool) and not layer.maxpool_depth:
+            (route,) = sources[layer.index]
+            if route >= 0 and _is_plain_join(graph.layers[route]) and readers[route] == 1:
+                sources[layer.index] = sources[route]
+                sources[route] = []
+
+
+def _replace(replacements: dict[int, int], sources: Sources, results: list[int]) -> None:
+    for gone in replacements:
+        sources[gone].clear()
+    for numbers in [*sources, results]:
+        numbers[:] = [replacements.get(number, number) for number in numbers]
 
 
 def _passes_through(layer: Layer) -> bool:
     if isinstance(layer, Route):
-        return len(layer.sources) == layer.groups == 1
+        return len(layer.sources) == 1 and layer.groups == 1
     return isinstance(layer, Dropout | Empty)
 
 
@@ -65,6 +81,7 @@ def _is_plain_join(layer: Layer) -> bool:
 def _is_plain_sum(layer: Layer) -> bool:
     return (
         isinstance(layer, Shortcut)
-        and (layer.activation, layer.weights_type) == ("linear", "none")
-        and layer.inputs == [layer.shape] * 2
+        and layer.activation == "linear"
+        and layer.weights_type == "none"
+        and layer.inputs == [layer.shape, layer.shape]
     )

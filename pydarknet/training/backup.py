@@ -1,52 +1,89 @@
-"""The backup folder: a run's files under Darknet's names, and the way back into the run."""
+"""A run's files in the backup folder, under Darknet's names."""
 
 import itertools
 import logging
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import numpy as np
+import filelock
 
 from pydarknet.errors import DarknetError
+from pydarknet.model.cfg import Cfg
 from pydarknet.model.graph import Graph
-from pydarknet.model.weights import Weights, WeightsFile, is_pt, read_pt
-from pydarknet.util import files
+from pydarknet.util import files, writing
 
 log = logging.getLogger(__name__)
 _HEADER = "# As trained by pydarknet, with the run's options applied.\n"
+_RUN_FILE = r"_((last|best|final|ema|\d+)\.(weights|pt)|metrics\.csv|chart\.png)"
+_LOCK_PATIENCE_SECONDS = 1
+
+
+def run_name(cfg: files.PathLike) -> str:
+    """The cfg's whole stem. In `yolo-fastest-1.1`, what follows the dot is no suffix."""
+    return re.sub(r"\.[A-Za-z]+$", "", Path(cfg).name) or "model"
 
 
 class Backup:
-    def __init__(self, folder: files.PathLike, cfg: files.PathLike) -> None:
-        self.folder, self.name = Path(folder), Path(cfg).name.partition(".")[0] or "model"
-        self.cfg, self.names = (self.folder / f"{self.name}.{kind}" for kind in ("cfg", "names"))
+    """The files of the run called `name`."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self.folder = folder
+        self.name = name
+        self.cfg = folder / f"{name}.cfg"
+        self.names = folder / f"{name}.names"
 
     def path(self, tag: object, suffix: str = ".weights") -> Path:
+        """As in `yolov4_last.weights`."""
         return self.folder / f"{self.name}_{tag}{suffix}"
 
-    def is_checkpoint(self, weights: files.PathLike) -> bool:
-        """Whether the file's name makes it a point to continue this cfg from."""
-        return self._is_named(Path(weights), r"_(last|\d+)\.(weights|pt)")
+    def checkpoint_tag(self, path: Path) -> str | None:
+        """`last` or a number, if the file's name makes it a point to continue this run from."""
+        match = re.fullmatch(re.escape(self.name) + r"_(last|\d+)\.(weights|pt)", path.name)
+        return match[1] if match else None
 
     def latest(self) -> Path | None:
-        return next(filter(Path.exists, [self.path("last"), self.path("last", ".pt")]), None)
+        """The newest checkpoint, if there is one."""
+        return next(filter(os.path.exists, [self.path("last"), self.path("last", ".pt")]), None)
 
-    def earlier_files(self) -> list[Path]:
-        pattern = r"_((last|best|final|ema|\d+)\.(weights|pt)|metrics\.csv|chart\.png)"
-        with files.reporting(self.folder):
-            found = sorted(self.folder.iterdir()) if self.folder.is_dir() else []
-        return [path for path in found if self._is_named(path, pattern)]
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keep other runs of this name out. The system frees the claim if this process dies."""
+        is_new = not os.path.exists(self.folder)
+        lock = filelock.FileLock(self.folder / f".{self.name}.lock")
+        with files.reporting(self.folder, "write"):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire(timeout=_LOCK_PATIENCE_SECONDS)
+            except filelock.Timeout:
+                raise DarknetError(
+                    f"Another run of {self.name} is using {self.folder}. Wait for it, or choose "
+                    "another --backup."
+                ) from None
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # Windows refuses, and there releasing removes it.
+                os.unlink(lock.lock_file)
+            lock.release()
+            if is_new:
+                with suppress(OSError):
+                    self.folder.rmdir()
 
     def refuse_earlier_run(self) -> None:
-        if earlier := self.earlier_files():
+        """Stop if a new run would replace an earlier one's files."""
+        if earlier := self._earlier_files():
             raise DarknetError(
                 f"{self.folder} holds an earlier run, such as {earlier[0].name}. Continue it with "
                 "--resume, move it aside with --clear, or choose another --backup."
             )
 
     def move_aside(self) -> None:
-        if not (earlier := self.earlier_files()):
+        """Put an earlier run's files in a subfolder."""
+        earlier = self._earlier_files()
+        if not earlier:
             return
         folders = (self.folder / f"{self.name}-earlier-{n}" for n in itertools.count(1))
         aside = next(folder for folder in folders if not folder.exists())
@@ -58,35 +95,26 @@ class Backup:
                 path.rename(aside / path.name)
         log.info(f"The earlier run is now in {aside}.")
 
+    def trained_graph(self) -> Graph | None:
+        """The cfg as we trained it, if it is there."""
+        return Graph(Cfg.read(self.cfg)) if self._has_our_cfg() else None
+
     def describe(self, graph: Graph, names: Sequence[str]) -> None:
         """Write the cfg and names that the checkpoints need, but never over the user's own."""
         text = graph.cfg.text.removeprefix(_HEADER)
-        is_ours = self.cfg.exists() and files.first_bytes(self.cfg).startswith(_HEADER.encode())
         listed = "".join(f"{name}\n" for name in names)
-        files.write_text(probe := self.folder / ".writable", text)
-        probe.unlink()
-        if is_ours or not self.cfg.exists():
-            (files.write_text if is_ours else files.write_unless_different)(self.names, listed)
-            files.write_text(self.cfg, _HEADER + text)
+        if self._has_our_cfg():
+            writing.write_text(self.names, listed)
         else:
-            files.write_unless_different(self.cfg, text)
-            files.write_unless_different(self.names, listed)
+            writing.refuse_different(self.cfg, text)
+            writing.write_unless_different(self.names, listed)
+        if self._has_our_cfg() or not self.cfg.exists():
+            writing.write_text(self.cfg, _HEADER + text)
 
-    def _is_named(self, path: Path, ending: str) -> bool:
-        return bool(re.fullmatch(re.escape(self.name) + ending, path.name))
+    def _has_our_cfg(self) -> bool:
+        return self.cfg.exists() and files.first_bytes(self.cfg).startswith(_HEADER.encode())
 
-
-def full_state(checkpoint: Path) -> Weights | None:
-    """The .pt that belongs to a checkpoint, with the optimiser and the rest, if there is one."""
-    if is_pt(checkpoint):
-        return read_pt(checkpoint)
-    twin = checkpoint.with_name(re.sub(r"_\d+$", "_last", checkpoint.stem) + ".pt")
-    if not twin.exists():
-        return None
-    model, file = read_pt(twin), WeightsFile(checkpoint)
-    if model.seen > file.seen and twin.stem == checkpoint.stem:
-        return model  # The run was killed between writing the two.
-    if model.seen != file.seen or file.layers_held(model.graph) != len(model.graph.layers):
-        return None
-    tensors = file.read(model.graph).tensors
-    return model if all(np.array_equal(tensors[k], v) for k, v in model.tensors.items()) else None
+    def _earlier_files(self) -> list[Path]:
+        with files.reporting(self.folder):
+            found = sorted(self.folder.iterdir()) if self.folder.is_dir() else []
+        return [path for path in found if re.fullmatch(re.escape(self.name) + _RUN_FILE, path.name)]

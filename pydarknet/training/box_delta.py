@@ -15,8 +15,11 @@ from pydarknet.ops.boxes import area, hull, overlap, squared_length, to_corners
 
 def overlap_delta(kind: str, box: Tensor, truth: Tensor) -> Tensor:
     """For centred boxes, the push on x, y, w and h under iou, giou, diou or ciou."""
-    ours, theirs = to_corners(box), to_corners(truth)
-    extent, shared, around = box[:, 2:], overlap(ours, theirs), hull(ours, theirs)
+    ours = to_corners(box)
+    theirs = to_corners(truth)
+    extent = box[:, 2:]
+    shared = overlap(ours, theirs)
+    around = hull(ours, theirs)
     inside = area(shared)[:, None]  # Signed: Darknet does not clamp it.
     union = (area(extent) + area(truth[:, 2:]))[:, None] - inside
 
@@ -28,25 +31,30 @@ def overlap_delta(kind: str, box: Tensor, truth: Tensor) -> Tensor:
         """How an area changes as each edge moves: by the other axis's side."""
         return outwards * sides.flip(1).repeat(1, 2)
 
-    d_inside = across(shared) * (beyond < 0)
+    d_inside = torch.where(beyond < 0, across(shared), 0)
     d_union = across(extent) - d_inside
     edges = torch.where(union > 0, (union * d_inside - inside * d_union) / union**2, 0)
     if kind != "iou":
         edges = torch.where((shared > 0).all(1, keepdim=True), edges, 0)
     if kind == "giou":
         whole = area(around)[:, None]
-        edges = edges + (whole * d_union - union * across(around) * (beyond > 0)) / whole**2
-    move, grow = edges[:, 2:] + edges[:, :2], edges[:, 2:] - edges[:, :2]
+        d_whole = torch.where(beyond > 0, across(around), 0)
+        edges = edges + (whole * d_union - union * d_whole) / whole**2
+    move = edges[:, 2:] + edges[:, :2]
+    grow = edges[:, 2:] - edges[:, :2]
 
     if kind in ("diou", "ciou"):
-        gap, diagonal = truth[:, :2] - box[:, :2], squared_length(around)[:, None]
-        near, far = (beyond > 0).float().chunk(2, 1)
+        gap = truth[:, :2] - box[:, :2]
+        diagonal = squared_length(around)[:, None]
         pull = around * squared_length(gap)[:, None] / diagonal**2
-        move = move + 2 * gap / diagonal - 2 * pull * (far - near)
-        grow = grow + pull * (far + near)
+        near = torch.where(beyond[:, :2] > 0, pull, 0)
+        far = torch.where(beyond[:, 2:] > 0, pull, 0)
+        move = move + 2 * gap / diagonal - 2 * (far - near)
+        grow = grow + far + near
     if kind == "ciou":
-        angle = torch.atan(truth[:, 2:3] / truth[:, 3:]) - torch.atan(box[:, 2:3] / box[:, 3:])
+        width, height = extent.split(1, 1)
+        angle = torch.atan(truth[:, 2:3] / truth[:, 3:]) - torch.atan(width / height)
         mismatch = 4 * angle**2 / math.pi**2
         weight = mismatch / (1 - inside / union + mismatch + 1e-6)
-        grow = grow + 8 * weight * angle / math.pi**2 * torch.cat([box[:, 3:], -box[:, 2:3]], 1)
+        grow = grow + 8 * weight * angle / math.pi**2 * torch.cat([height, -width], 1)
     return torch.cat([move, grow], 1)

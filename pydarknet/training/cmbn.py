@@ -19,25 +19,31 @@ class CmBN(nn.Module):
 
     def __init__(self, norm: Any) -> None:
         super().__init__()
-        self.weight, self.bias = norm.weight, norm.bias
-        self.eps, self.momentum = norm.eps, norm.momentum
+        self.weight = norm.weight
+        self.bias = norm.bias
+        self.eps = norm.eps
+        self.momentum = norm.momentum
         self.register_buffer("running_mean", norm.running_mean)
         self.register_buffer("running_var", norm.running_var)
         # Sums of the means and of the mean squares, and the number of mini-batches in them.
         self.register_buffer("totals", norm.running_mean.new_zeros(3, len(norm.weight)), False)
 
     def restart(self) -> None:
+        """Begin an iteration."""
         self.totals.zero_()
 
     def forward(self, x: Tensor) -> Tensor:
         if self.training:
-            return _Normalize.apply(x, *self._gather(x), self.weight, self.bias, self.eps)
-        mean, variance = self.running_mean, self.running_var
-        return F.batch_norm(x, mean, variance, self.weight, self.bias, eps=self.eps)
+            mean, variance = self._gather(x)
+            return _Normalize.apply(x, mean, variance, self.weight, self.bias, self.eps)
+        return F.batch_norm(
+            x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps
+        )
 
     @torch.no_grad()
     def _gather(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        x, count = x.float(), x.numel() // x.shape[1]
+        x = x.float()
+        count = x.numel() // x.shape[1]
         mean = x.mean((0, 2, 3))
         square = torch.maximum(x.square().sum((0, 2, 3)) / max(count - 1, 1), mean**2)
         self.totals += torch.stack([mean, square, torch.ones_like(mean)])
@@ -68,15 +74,19 @@ class _Normalize(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, *per_channel = context.saved_tensors
         mean, inverse, scale = (values[:, None, None] for values in per_channel)
-        normal, gradient, count = (x - mean) * inverse, gradient.float(), x.numel() // x.shape[1]
-        d_bias, d_scale = (g.sum((0, 2, 3), keepdim=True) for g in (gradient, gradient * normal))
+        normal = (x - mean) * inverse
+        gradient = gradient.float()
+        count = x.numel() // x.shape[1]
+        d_bias = gradient.sum((0, 2, 3), keepdim=True)
+        d_scale = (gradient * normal).sum((0, 2, 3), keepdim=True)
         d_x = scale * inverse * (gradient - (d_bias + normal * d_scale) / count)
         return d_x.to(x.dtype), None, None, d_scale.flatten(), d_bias.flatten(), None
 
 
 def install(network: Network) -> list[CmBN]:
     """Swap CmBN in wherever the cfg asks for it."""
-    installed, blocks = [], list[Any](network.blocks)
+    installed = []
+    blocks: list[Any] = list(network.blocks)
     for block in blocks:
         layer = block.layer
         if isinstance(layer, Convolutional) and (layer.cbn or layer.batch_normalize == 2):

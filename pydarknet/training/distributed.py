@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -12,47 +12,72 @@ from torch import Tensor
 
 from pydarknet.runtime.devices import Device, choose_device
 
+_TIMEOUT = timedelta(hours=6)
+"""The others wait while the leader checks images and measures mAP."""
+
 
 @dataclass(frozen=True)
 class ProcessGroup:
+    """This process's device and its place among the others."""
+
     device: torch.device
     rank: int = 0
     size: int = 1
+    local_size: int = 1
+    """How many of the processes share this machine."""
 
     @property
     def leads(self) -> bool:
+        """Whether this is the process that measures and writes."""
         return self.rank == 0
 
     def mean(self, values: Tensor) -> Tensor:
-        """Every process must call it, so it also makes them wait for one another."""
-        if self.size > 1:
-            values = values.to(self.device, copy=True)
-            dist.all_reduce(values)
+        """Over all processes, each of which must call it."""
+        if self.size == 1:
+            return values
+        values = values.to(self.device, copy=True)
+        dist.all_reduce(values)
         return values / self.size
 
-    def agree(self, value: object) -> object:
-        """The leader's value."""
-        box = [value]
-        if self.size > 1:
-            dist.broadcast_object_list(box)
-        return box[0]
+    def most(self, value: int) -> int:
+        """The greatest of all processes' values."""
+        values = torch.zeros(self.size, dtype=torch.float32)
+        values[self.rank] = value
+        return round(self.mean(values).max().item() * self.size)
+
+    def barrier(self) -> None:
+        """Wait until every process is here."""
+        self.most(0)
+
+    @contextmanager
+    def leader_first(self) -> Iterator[None]:
+        """The others enter once the leader has left, and find its results in the cache."""
+        if not self.leads:
+            self.barrier()
+        yield
+        if self.leads:
+            self.barrier()
 
 
 @contextmanager
 def joined(device: Device) -> Iterator[ProcessGroup]:
+    """The group that torchrun has started, if it has."""
     chosen = choose_device(device)
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield ProcessGroup(chosen)
-        return
-    if chosen.type == "cuda":
-        torch.cuda.set_device(chosen := choose_device(os.environ.get("LOCAL_RANK", 0)))
-    is_ours = not dist.is_initialized()
-    if is_ours:  # The others wait while the leader measures mAP.
-        dist.init_process_group(
-            "nccl" if chosen.type == "cuda" else "gloo", timeout=timedelta(hours=6)
-        )
-    try:
-        yield ProcessGroup(chosen, dist.get_rank(), dist.get_world_size())
-    finally:
-        if is_ours:
-            dist.destroy_process_group()
+    is_distributed = int(os.environ.get("WORLD_SIZE", 1)) > 1
+    with ExitStack() as stack:
+        if chosen.type == "cuda":
+            chosen = choose_device(os.environ.get("LOCAL_RANK", 0)) if is_distributed else chosen
+            stack.enter_context(torch.cuda.device(chosen))
+        if not is_distributed:
+            yield ProcessGroup(chosen)
+            return
+        if not dist.is_initialized():
+            dist.init_process_group(backend_for(chosen), timeout=_TIMEOUT)
+            stack.callback(dist.destroy_process_group)
+        local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        yield ProcessGroup(chosen, dist.get_rank(), dist.get_world_size(), local_size)
+
+
+def backend_for(device: torch.device) -> str:
+    """Windows has CUDA, but no NCCL."""
+    return "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"

@@ -1,150 +1,203 @@
-"""The training loop: step, measure, save."""
+"""The training loop: step, save, measure."""
 
-import dataclasses
 import itertools
 import logging
 import math
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from datetime import timedelta
 
 import numpy as np
 import torch
 
-from pydarknet.data.loader import Batches, BatchRequest
-from pydarknet.evaluation.evaluate import Validation
+from pydarknet.data.loader import Batch, Batches, BatchRequest
+from pydarknet.data.samples import Sample
+from pydarknet.errors import DarknetError
+from pydarknet.evaluation.evaluate import detections
 from pydarknet.evaluation.tally import Tally
 from pydarknet.inference.detector import Detector
 from pydarknet.model.weights import Weights
-from pydarknet.training.backup import Backup
-from pydarknet.training.history import History
-from pydarknet.training.recipe import Overrides
+from pydarknet.training.checkpoints import Checkpoints
 from pydarknet.training.schedule import Sizes, learning_rate
 from pydarknet.training.step import Diverged, TrainStep
-from pydarknet.util import files, interrupts, progress
+from pydarknet.util import interrupts, progress
 
 log = logging.getLogger(__name__)
-_SECONDS_BETWEEN_SAVES, _SECONDS_BETWEEN_LINES = 600, 30
+_SECONDS_BETWEEN_SAVES = 600
+_SECONDS_BETWEEN_LINES = 30
 
 
 @dataclass
 class Loop:
-    stepper: TrainStep
+    """Runs the iterations that its checkpoints' state has not done yet."""
+
+    step: TrainStep
     batches: Batches
-    validation: Validation | None
-    backup: Backup
-    overrides: Overrides
+    validation: Sequence[Sample]
+    checkpoints: Checkpoints
     workers: int
     keep_every: int
+    """Iterations between numbered checkpoints."""
     save_every: int
-    done: int = 0
-    best: float | None = None
-    history: History = field(default_factory=History)
 
     def __post_init__(self) -> None:
-        self.network, self.group = self.stepper.network, self.stepper.group
+        self.network = self.step.network
+        self.group = self.step.group
         self.net = self.network.graph.net
-        self._saved_at = self._logged_at = time.monotonic()
+        self.state = self.checkpoints.state
+        self._saved_at = time.monotonic()
+        self._logged_at = time.monotonic()
 
     def run(self) -> None:
-        first, started, length = self.done, time.monotonic(), self.net.max_batches
-        device = self.group.device
-        loaded = self.batches.load(self._orders(), self.workers, pin=device.type == "cuda")
-        with interrupts.deferred() as stop, progress.bar(self.group.leads) as bar:
+        """Train to the end. Any failure but divergence saves, and then stops."""
+        try:
+            if self.group.leads:
+                self._catch_up()
+            self._iterate()
+            self.checkpoints.wait()
+        except Diverged as error:
+            self.checkpoints.wait()
+            last = self.checkpoints.backup.path("last")
+            kept = f" The last good checkpoint is {last}." if last.exists() else ""
+            raise DarknetError(f"{error}{kept} Lower learning_rate, or raise burn_in.") from None
+        except torch.OutOfMemoryError as error:
+            self._rescue()
+            raise DarknetError(
+                f"{self.group.device} ran out of memory. Train with --subdivisions "
+                f"{2 * self.net.subdivisions}, a smaller --size, or --precision bf16."
+            ) from error
+        except Exception:
+            self._rescue()
+            raise
+
+    def _iterate(self) -> None:
+        first = self.state.iteration
+        length = self.net.max_batches
+        pin = self.group.device.type == "cuda"
+        with (
+            interrupts.deferred() as stop,
+            self.batches.loading(self._requests(), self.workers, pin) as loaded,
+            progress.bar(self.group.leads) as bar,
+        ):
             task = bar.add_task("Starting", total=length, completed=first)
+            started = time.monotonic()
             for n in range(first + 1, length + 1):
-                batches = itertools.islice(loaded, len(self.stepper.slots))
-                parts = self.stepper.step(n, (batch.to(device) for batch in batches))
-                self.done, self.network.seen = n, n * self.net.batch
-                self.history.add(n, parts, learning_rate(self.net, n))
-                stopping = bool(self.group.mean(torch.tensor(float(stop.is_set()))))
+                # All are loaded first, so that a bad image leaves the last iteration's state whole.
+                batches = list(itertools.islice(loaded, len(self.step.slots)))
+                is_stopping = self._train(n, batches, stop.is_set())
                 if self.group.leads:
-                    bar.update(
-                        task, completed=n, description=f"Loss {self.history.average_loss:.3f}"
-                    )
+                    loss = self.state.history.rows[-1].average_loss
+                    bar.update(task, completed=n, description=f"Loss {loss:.3f}")
                     if bar.disable:
                         self._log_line((time.monotonic() - started) / (n - first))
-                    self._measure_and_save(n, stopping)
-                if stopping:
+                    self._save_and_measure(is_stopping)
+                if is_stopping and n < length:
+                    self.checkpoints.wait()
                     log.info(f"Stopped and saved after iteration {n}. Continue with --resume.")
                     raise KeyboardInterrupt
 
-    def _orders(self) -> Iterator[BatchRequest]:
+    def _train(self, n: int, batches: list[Batch], wants_to_stop: bool) -> bool:
+        on_device = (batch.to(self.group.device) for batch in batches)
+        outcome = self.step(n, on_device, wants_to_stop)
+        self.state.iteration = n
+        self.state.history.add(n, outcome.parts, learning_rate(self.net, n))
+        self.network.seen = n * self.net.batch
+        return outcome.is_stopping
+
+    def _requests(self) -> Iterator[BatchRequest]:
         sizes = Sizes(self.network.graph, self.batches.seed)
-        numbers = range(self.done + 1, self.net.max_batches + 1)
-        return (
-            BatchRequest(n, slots, sizes.at(n)) for n in numbers for slots in self.stepper.slots
-        )
+        numbers = range(self.state.iteration + 1, self.net.max_batches + 1)
+        return (BatchRequest(n, slots, sizes.at(n)) for n in numbers for slots in self.step.slots)
 
     def _log_line(self, seconds_each: float) -> None:
-        n, length = self.done, self.net.max_batches
-        if n in (1, length) or time.monotonic() - self._logged_at > _SECONDS_BETWEEN_LINES:
-            self._logged_at = time.monotonic()
-            _, loss, average, box, objectness, classes, rate, _ = self.history.rows[-1]
-            log.info(
-                f"{n}/{length}: loss {loss:.3f} (box {box:.3f}, objectness {objectness:.3f}, class "
-                f"{classes:.3f}), average {average:.3f}, rate {rate:.3g}, "
-                f"{self.net.batch / seconds_each:.1f} images/s, "
-                f"{timedelta(seconds=round((length - n) * seconds_each))} left"
-            )
-
-    def _measure_and_save(self, n: int, stopping: bool) -> None:
-        is_last, is_kept = n == self.net.max_batches, n % self.keep_every == 0
-        period = max(100, 4 * len(self.batches.samples) // self.net.batch)
-        measures = self.validation and (is_last or (n % period == 0 and n >= self.net.burn_in))
-        is_due = time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES
-        if not (is_last or is_kept or measures or stopping or is_due or n % self.save_every == 0):
+        n = self.state.iteration
+        length = self.net.max_batches
+        if n not in (1, length) and time.monotonic() - self._logged_at < _SECONDS_BETWEEN_LINES:
             return
-        model = self.network.weights()
-        if not all(np.isfinite(values).all() for values in model.tensors.values()):
-            raise Diverged(f"The weights are not finite after iteration {n}.")
-        if measures and (is_last or not stopping):
-            self._measure(model)
-        if is_kept:
-            model.save(self.backup.path(n))
+        self._logged_at = time.monotonic()
+        row = self.state.history.rows[-1]
+        left = timedelta(seconds=round((length - n) * seconds_each))
+        log.info(
+            f"{n}/{length}: loss {row.loss:.3f} (box {row.box:.3f}, objectness "
+            f"{row.objectness:.3f}, class {row.classes:.3f}), average {row.average_loss:.3f}, "
+            f"rate {row.rate:.3g}, {self.net.batch / seconds_each:.1f} images/s, {left} left"
+        )
+
+    def _save_and_measure(self, is_stopping: bool) -> None:
+        self.checkpoints.poll()
+        n = self.state.iteration
+        is_last = n == self.net.max_batches
+        tags: list[object] = [n] if n % self.keep_every == 0 else []
         if is_last:
-            model.save(self.backup.path("final"))
-        self._save_last(model)
+            tags.append("final")
+        is_due = (
+            n % self.save_every == 0 or time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES
+        )
+        if not (tags or is_due or is_stopping or self._measures_now()):
+            return
+        weights = self._save(tags)  # First, since measuring can fail.
+        if self._measures_now() and (is_last or not is_stopping):
+            self._measure(weights)
+        self.checkpoints.save_reports(self.net.max_batches)
 
-    def accuracy(self, model: Weights) -> float:
-        assert self.validation
-        detector = Detector(dataclasses.replace(model), device=self.group.device, brief=True)
-        return self.validation.measure(detector, Tally(detector.names), quiet=True).map
-
-    def _measure(self, model: Weights) -> None:
-        accuracy = self.accuracy(model)
-        self.history.set_map(accuracy)
-        if accuracy >= (-math.inf if self.best is None else self.best):
-            self.best = accuracy
-            model.save(self.backup.path("best"))
-        log.info(f"{self.done}/{self.net.max_batches}: mAP50 {accuracy:.2%}, best {self.best:.2%}")
-
-    def _save_last(self, model: Weights) -> None:
-        backup, updater = self.backup, self.stepper.optimizer
-        if updater.average:
-            average = {key: values.cpu().numpy() for key, values in updater.average.items()}
-            dataclasses.replace(model, tensors=model.tensors | average).save(backup.path("ema"))
-        self.history.write_table(backup.path("metrics", ".csv"))
-        self.history.write_chart(backup.path("chart", ".png"), backup.name, self.net.max_batches)
-        files.write_bytes(backup.folder / "chart.png", backup.path("chart", ".png").read_bytes())
-        dataclasses.replace(model, training=self.state()).save(backup.path("last", ".pt"))
-        model.save(backup.path("last"))
+    def _save(self, tags: Sequence[object] = ()) -> Weights:
+        weights = self.network.weights().copy()
+        if not all(np.isfinite(values).all() for values in weights.tensors.values()):
+            raise Diverged(f"The weights are not finite after iteration {self.state.iteration}.")
+        self.state.step = self.step.state()
+        self.checkpoints.save(weights, tags)
         self._saved_at = time.monotonic()
+        return weights
 
-    def state(self) -> dict:
-        return {
-            "iteration": self.done,
-            "best": self.best,
-            "overrides": dataclasses.asdict(self.overrides),
-            "history": torch.tensor(self.history.rows, dtype=torch.float64),
-            "update": self.stepper.optimizer.state(),
-            "scaler": self.stepper.scaler.state_dict(),
-        }
+    def _measures_now(self) -> bool:
+        n = self.state.iteration
+        period = max(100, 4 * len(self.batches.scenes.samples) // self.net.batch)
+        is_due = n == self.net.max_batches or (n % period == 0 and n >= self.net.burn_in)
+        return is_due and len(self.validation) > 0
 
-    def restore(self, state: dict) -> None:
-        self.done, self.best = state["iteration"], state["best"]
-        self.history = History(state["history"].tolist())
-        self.stepper.optimizer.restore(state["update"])
-        if state["scaler"]:
-            self.stepper.scaler.load_state_dict(state["scaler"])
+    def _measure(self, weights: Weights) -> None:
+        state = self.state
+        accuracy = self._accuracy(weights)
+        state.history.set_map(accuracy)
+        if state.best is None or accuracy >= state.best:
+            state.best = accuracy
+            self.checkpoints.save_best(weights)
+        if state.iteration == self.net.max_batches:
+            self._save()  # No later checkpoint will record this.
+        log.info(
+            f"{state.iteration}/{self.net.max_batches}: mAP50 {accuracy:.2%}, best {state.best:.2%}"
+        )
+
+    def _accuracy(self, weights: Weights) -> float:
+        detector = Detector(weights, device=self.group.device, brief=True)
+        tally = Tally(detector.names)
+        results = detections(detector, self.validation, tally.thresh)
+        for found, sample in zip(results, self.validation, strict=True):
+            tally.add(found, sample.labels, sample.difficult, sample.crowds)
+        return tally.report().map
+
+    def _catch_up(self) -> None:
+        """When continuing: the data may have changed, and a measurement may have been cut off."""
+        if not (self.validation and self.checkpoints.continued):
+            return
+        if best := self.checkpoints.best_weights(self.network.graph):
+            self.state.best = self._accuracy(best)
+        rows = self.state.history.rows
+        if rows and math.isnan(rows[-1].map) and self._measures_now():
+            self._measure(self.network.weights().copy())
+            self.checkpoints.save_reports(self.net.max_batches)
+
+    def _rescue(self) -> None:
+        """Keep what has been learned. The failure that led here is the one to report."""
+        if not self.group.leads or self.state.iteration == 0:
+            return
+        with suppress(Exception):
+            self.checkpoints.wait()
+        with suppress(Exception):
+            if self.state.iteration > self.checkpoints.saved_iteration:
+                self._save()
+            self.checkpoints.save_reports(self.net.max_batches)
+            self.checkpoints.wait()
+            log.info(f"Saved after iteration {self.state.iteration}. Continue with --resume.")

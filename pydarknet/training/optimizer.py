@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pydarknet.model.layers.dropout import Dropout
+from pydarknet.model.weights import layer_of
 from pydarknet.network import Network
 from pydarknet.training.schedule import learning_rate
 
@@ -14,54 +16,106 @@ class Optimizer:
     """Steps a network whose gradients are means over the batch. Iterations count from 1."""
 
     def __init__(self, network: Network) -> None:
-        self.network, self.net, self.layers = network, network.graph.net, network.graph.layers
-        net, stored = self.net, network.graph.stored()
+        self._network = network
+        self._net = network.graph.net
+        self._layers = network.graph.layers
         self.parameters = dict(network.blocks.named_parameters())
-        self._owners = {key: self.layers[int(key.partition(".")[0])] for key in self.parameters}
-        groups = defaultdict(list)
-        for key, parameter in self.parameters.items():
-            decays = net.adam or stored[key].fill is None
-            groups[self._owners[key].learning_rate, net.decay * decays].append(parameter)
-        settings = [
-            {"params": members, "share": share, "weight_decay": decay}
-            for (share, decay), members in groups.items()
-        ]
-        # Darknet's Adam works on the batch's sum, so against a mean its epsilon is smaller.
-        self.optimizer = (
-            torch.optim.Adam(settings, betas=(net.B1, net.B2), eps=net.eps / net.batch)
-            if net.adam
-            else torch.optim.SGD(settings, momentum=net.momentum)
-        )
-        self._fixed_below = max(
-            layer.index + 1 if layer.train_only_bn else layer.index * (layer.stopbackward == 1)
-            for layer in self.layers
-        )
+        self._owners = {key: self._layers[layer_of(key)] for key in self.parameters}
+        self.torch_optimizer = self._make_torch_optimizer()
+        stops = [layer.index for layer in self._layers if layer.stopbackward == 1]
+        self._rolling_below = max(stops, default=0)
+        """Layers before this one normalise with their rolling statistics."""
+        fixed = [layer.index + 1 for layer in self._layers if layer.train_only_bn]
+        self._fixed_below = max([self._rolling_below, *fixed])
+        """Layers before this one are never updated, not even by decay."""
+        self._frozen: int | None = None
         self.average: dict[str, Tensor] = {}
-        self._piles: dict[str, Tensor] = {}
+        self._accumulated: dict[str, Tensor] = {}
+        """Gradients of layers whose update is being held back."""
 
     def begin(self, n: int) -> int:
         """Set modes and freeze layers for iteration n. Returns how many get no gradient."""
-        stops = [layer for layer in self.layers if layer.stopbackward]
-        cuts = [s.index + 1 for s in stops if s.stopbackward == 1 or n <= s.stopbackward]
+        cuts = [
+            layer.index + 1
+            for layer in self._layers
+            if layer.stopbackward == 1 or n <= layer.stopbackward
+        ]
         frozen = max([self._fixed_below, *cuts])
-        self.network.train()
-        self.network.blocks[: max(s.index * (s.stopbackward == 1) for s in self.layers)].eval()
-        for key, parameter in self.parameters.items():
-            parameter.requires_grad_(self._owners[key].index >= frozen)
-        for block in self.network.blocks:
-            if hasattr(block, "progress"):
-                block.progress = n / self.net.max_batches  # type: ignore[assignment]
+        if frozen != self._frozen or not self._network.training:
+            self._frozen = frozen
+            self._network.train()
+            self._network.blocks[: self._rolling_below].eval()
+            for key, parameter in self.parameters.items():
+                parameter.requires_grad_(self._owners[key].index >= frozen)
+        for layer in self._layers:
+            if isinstance(layer, Dropout) and layer.dropblock:
+                block: Any = self._network.blocks[layer.index]
+                block.progress = n / self._net.max_batches
         return frozen
+
+    def has_gradients(self) -> bool:
+        """Whether anything has been learned since the last step."""
+        return any(parameter.grad is not None for parameter in self.parameters.values())
 
     @torch.no_grad()
     def step(self, n: int) -> None:
+        """Apply the gradients, and clear them."""
         for key, parameter in self.parameters.items():
             parameter.grad = self._gradient(key, parameter, n)
-        for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate(self.net, n) * group["share"]
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        for group in self.torch_optimizer.param_groups:
+            group["lr"] = learning_rate(self._net, n) * group["share"]
+        self.torch_optimizer.step()
+        self.torch_optimizer.zero_grad()
         self._move_average(n)
+
+    def skip(self) -> None:
+        """Discard the gradients."""
+        self.torch_optimizer.zero_grad()
+
+    def state(self) -> dict[str, Any]:
+        """A copy on the host, by tensor name so that it outlives changes to the cfg's recipe."""
+
+        def copied(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+            return {name: x.to("cpu", copy=True) for name, x in tensors.items() if x is not None}
+
+        buffers = self.torch_optimizer.state
+        return {
+            "optimizer": {key: copied(buffers.get(x, {})) for key, x in self.parameters.items()},
+            "average": copied(self.average),
+            "piles": copied(self._accumulated),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Go on from what `state` gave."""
+
+        def placed(key: str, values: Tensor) -> Tensor:
+            is_count = values.ndim == 0
+            return values if is_count else torch.empty_like(self.parameters[key]).copy_(values)
+
+        for key, buffers in state["optimizer"].items():
+            is_adams = "exp_avg" in buffers
+            if is_adams == self._net.adam:
+                restored = {name: placed(key, values) for name, values in buffers.items()}
+                self.torch_optimizer.state[self.parameters[key]] = restored
+        self.average = {key: placed(key, values) for key, values in state["average"].items()}
+        self._accumulated = {key: placed(key, values) for key, values in state["piles"].items()}
+
+    def _make_torch_optimizer(self) -> torch.optim.Optimizer:
+        net = self._net
+        stored = self._network.graph.stored()
+        members = defaultdict(list)
+        for key, parameter in self.parameters.items():
+            is_kernel = stored[key].fill is None
+            decay = net.decay if is_kernel or net.adam else 0
+            members[self._owners[key].learning_rate, decay].append(parameter)
+        groups = [
+            {"params": parameters, "share": share, "weight_decay": decay}
+            for (share, decay), parameters in members.items()
+        ]
+        if net.adam:
+            # Darknet's Adam works on the batch's sum, so against a mean its epsilon is smaller.
+            return torch.optim.Adam(groups, betas=(net.B1, net.B2), eps=net.eps / net.batch)
+        return torch.optim.SGD(groups, momentum=net.momentum)
 
     def _gradient(self, key: str, parameter: Tensor, n: int) -> Tensor | None:
         """None skips the update. Zeros still let decay and momentum act."""
@@ -69,16 +123,17 @@ class Optimizer:
         if layer.index < self._fixed_below:
             return None
         gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-        if key in self._piles:
-            gradient += self._piles.pop(key)
-        if n <= layer.dont_update or n < layer.burnin_update * self.net.burn_in:
-            self._piles[key] = gradient
+        if key in self._accumulated:
+            gradient += self._accumulated.pop(key)
+        if n <= layer.dont_update or n < layer.burnin_update * self._net.burn_in:
+            self._accumulated[key] = gradient
             return None
         return gradient
 
     def _move_average(self, n: int) -> None:
         """It runs from halfway, and replaces the live values 1,000 iterations before the end."""
-        net, last = self.net, self.net.max_batches - 1000
+        net = self._net
+        last = net.max_batches - 1000
         if not (net.ema_alpha and net.max_batches // 2 <= n <= last):
             return
         for key, parameter in self.parameters.items():
@@ -88,20 +143,3 @@ class Optimizer:
                 parameter.copy_(self.average[key])
             else:
                 self.average[key].lerp_(parameter, 1 - net.ema_alpha)
-
-    def state(self) -> dict[str, Any]:
-        """By tensor name, so that it outlives changes to the cfg's recipe."""
-        buffers = {key: self.optimizer.state.get(p, {}) for key, p in self.parameters.items()}
-        return {"optimizer": buffers, "average": self.average, "piles": self._piles}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        def placed(key: str, values: Tensor) -> Tensor:
-            like = self.parameters[key]
-            return torch.empty_like(like).copy_(values) if values.ndim else values
-
-        for key, buffers in state["optimizer"].items():
-            if ("exp_avg" in buffers) == self.net.adam:
-                restored = {name: placed(key, values) for name, values in buffers.items()}
-                self.optimizer.state[self.parameters[key]] = restored
-        self.average = {key: placed(key, values) for key, values in state["average"].items()}
-        self._piles = {key: placed(key, values) for key, values in state["piles"].items()}

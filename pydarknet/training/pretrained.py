@@ -2,14 +2,17 @@
 
 import logging
 from contextlib import suppress
+from dataclasses import replace
 
 from pydarknet.errors import DarknetError
 from pydarknet.model.editing import with_classes
+from pydarknet.model.formats.darknet_weights import WeightsFile
+from pydarknet.model.formats.pt import is_pt, read_pt
 from pydarknet.model.graph import Graph
-from pydarknet.model.weights import Weights, WeightsFile
+from pydarknet.model.weights import Weights
 from pydarknet.util import files
-from pydarknet.zoo.custom import base_of
-from pydarknet.zoo.loading import find_names, is_whole_model, load_graph, load_weights, require_file
+from pydarknet.zoo.loading import find_names, is_stock_name, load_graph, load_weights, require_file
+from pydarknet.zoo.new import base_of
 
 log = logging.getLogger(__name__)
 
@@ -18,16 +21,22 @@ def read_pretrained(
     weights: files.PathLike, given: Graph, adapted: Graph, origin: files.PathLike | None
 ) -> Weights:
     """`given` is the user's cfg, `adapted` has the data's classes, and `origin` is `--from`."""
-    if is_whole_model(weights):
-        return load_weights(weights, partial=True)
+    if is_stock_name(weights):
+        return load_weights(weights)
     require_file(weights)
-    file = WeightsFile(weights)
-    if origin is None and (base := base_of(given.cfg)):
-        with suppress(DarknetError):  # The base may be gone, and is seldom needed.
-            candidates = [given, adapted, load_graph(base)]
-            return _named(file.read(_owner(file, candidates), partial=True), weights)
     candidates = [given, adapted] if origin is None else [load_graph(origin)]
-    return _named(file.read(_owner(file, candidates), partial=True), weights)
+    if is_pt(weights):
+        loaded = read_pt(weights, candidates[0], any_classes=True)
+    else:
+        with suppress(DarknetError):  # The base may be gone or broken, and is seldom needed.
+            if origin is None and (base := base_of(given.cfg)):
+                candidates.append(load_graph(base))
+        file = WeightsFile(weights)
+        loaded = file.read(_owner(file, candidates), partial=True)
+    if loaded.names is None:
+        with suppress(DarknetError):  # Names beside the cfg may be the new data's.
+            return replace(loaded, names=find_names(loaded.graph, loaded.graph.origin, weights))
+    return loaded
 
 
 def _owner(file: WeightsFile, candidates: list[Graph]) -> Graph:
@@ -43,15 +52,9 @@ def _owner(file: WeightsFile, candidates: list[Graph]) -> Graph:
     for graph in candidates:
         if classes := file.classes_that_fit(graph):
             log.info(f"{file.origin} is this network with {classes} classes.")
-            return Graph(with_classes(graph, classes))
+            return with_classes(graph, classes)
     try:
         file.check(candidates[0], partial=True)
     except DarknetError as error:
         raise DarknetError(f"{error} If it is for another cfg, name that with --from.") from None
     return candidates[0]
-
-
-def _named(model: Weights, weights: files.PathLike) -> Weights:
-    with suppress(DarknetError):  # Names beside the cfg may be the new data's.
-        model.names = find_names(model.graph, model.graph.cfg.origin, weights)
-    return model

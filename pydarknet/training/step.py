@@ -1,9 +1,9 @@
-"""One iteration: mini-batches forward and backward, then one update."""
+"""One iteration: mini-batches forward and backward, one look at the device, and one update."""
 
 import math
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,19 +11,36 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from pydarknet.errors import DarknetError
+from pydarknet.model.layers.dropout import Dropout
 from pydarknet.network import Network
 from pydarknet.runtime import devices
+from pydarknet.runtime.cpu.memory import keep_freed_memory
+from pydarknet.runtime.cuda.flags import timed_algorithms
 from pydarknet.training import cmbn
 from pydarknet.training.distributed import ProcessGroup
 from pydarknet.training.loss import Loss
 from pydarknet.training.optimizer import Optimizer
+from pydarknet.training.recipe import mini_batch_size
+
+MiniBatch = tuple[Tensor, Tensor]
+"""Images and truth, on the device."""
 
 
 class Diverged(DarknetError):
     """The loss is no longer a number."""
 
 
+class Outcome(NamedTuple):
+    """What all processes agree on after an iteration."""
+
+    parts: list[float]
+    """The box, objectness and class parts of the loss."""
+    is_stopping: bool
+
+
 class TrainStep:
+    """Trains a network in place."""
+
     def __init__(
         self,
         network: Network,
@@ -34,70 +51,124 @@ class TrainStep:
     ) -> None:
         if precision == "int8":
             raise DarknetError("int8 is for detection. Train in fp32, bf16 or fp16.")
-        self.dtype = devices.float_type(precision, group.device)
-        self.group, self.compile, self.seed, net = group, compile, seed, network.graph.net
-        self.network = network.to(group.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.slots = _share_out(net.batch, net.subdivisions, group)
-        self._cmbn = cmbn.install(network) if len(self.slots) > 1 else []
-        self.loss, self.optimizer = Loss(network), Optimizer(network)
-        self.scaler = torch.amp.GradScaler(group.device.type, enabled=precision == "fp16")
-        self._models: dict[int, tuple[Any, Callable[[Tensor], list[Tensor]]]] = {}
-        if group.device.type == "cpu":
-            devices.keep_freed_memory()
+        device = group.device
+        self.group = group
+        self._dtype = devices.float_type(precision, device)
+        self._compile = compile
+        self._seed = seed
+        # On MPS, batch norm has had wrong gradients in the channels-last layout.
+        self._layout = torch.contiguous_format if device.type == "mps" else torch.channels_last
+        self.network = network.to(device, memory_format=self._layout)  # type: ignore[call-overload]
 
-    def step(self, n: int, batches: Iterable[tuple[Tensor, Tensor]]) -> list[float]:
-        """Run iteration n, on a mini-batch per entry of `slots`. Returns the loss's three parts."""
-        group, parts = self.group, []
-        shared, model = self._model(frozen=self.optimizer.begin(n))
-        for norm in self._cmbn:
-            norm.restart()
-        for slots, (images, truth) in zip(self.slots, batches, strict=False):
-            torch.manual_seed(np.random.SeedSequence([self.seed, n, slots[0]]).generate_state(1)[0])
-            waits = group.size > 1 and slots != self.slots[-1]
-            with shared.no_sync() if waits else nullcontext():
-                with torch.autocast(group.device.type, self.dtype, self.dtype != torch.float32):
-                    heads = model(images)
-                loss = self.loss(heads, truth, (images.shape[3], images.shape[2]))
-                if loss.requires_grad:
-                    self.scaler.scale(loss / len(self.slots)).backward()
-            parts.append(
-                torch.stack([loss.detach(), self.loss.box, self.loss.objectness, self.loss.classes])
-            )
-        total, *shown = group.mean(torch.stack(parts).mean(0)).tolist()
+        size = mini_batch_size(network.graph, group.size)
+        starts = range(group.rank * size, network.graph.net.batch, group.size * size)
+        self.slots = [range(start, start + size) for start in starts]
+        """This process's mini-batches, as numbers of images within the iteration."""
+        self._cmbn = cmbn.install(network) if len(self.slots) > 1 else []
+        self._has_dropout = any(isinstance(layer, Dropout) for layer in network.graph.layers)
+        self.loss = Loss(network, compile=compile).to(device)
+        self.optimizer = Optimizer(network)
+        self.scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
+        self._frozen: int | None = None
+        if device.type == "cpu":
+            keep_freed_memory()
+
+    def __call__(
+        self, n: int, batches: Iterable[MiniBatch], wants_to_stop: bool = False
+    ) -> Outcome:
+        """Run iteration n, on a mini-batch per entry of `slots`."""
+        readings = self.backward(n, batches, wants_to_stop)
+        total, box, objectness, classes, stop_votes, overflow = readings.tolist()
         if not math.isfinite(total):
             raise Diverged(f"The loss is {total} at iteration {n}.")
-        if self._unscale():
+        if overflow:
+            self.optimizer.skip()
+        else:
             self.optimizer.step(n)
-        return shown
+        return Outcome([box, objectness, classes], is_stopping=stop_votes > 0)
 
-    def _unscale(self) -> bool:
-        """Undo fp16's loss scaling. False if the gradients overflowed, and were discarded."""
-        if not self.scaler.is_enabled():
-            return True
-        before = self.scaler.get_scale()
-        self.scaler.unscale_(self.optimizer.optimizer)
+    def backward(self, n: int, batches: Iterable[MiniBatch], wants_to_stop: bool = False) -> Tensor:
+        """Accumulate the gradients, and gather all that the host must know into one tensor."""
+        self._wrap(frozen=self.optimizer.begin(n))
+        for norm in self._cmbn:
+            norm.restart()
+        losses = []
+        for slots, (images, truth) in zip(self.slots, batches, strict=False):
+            is_deferred = self.group.size > 1 and slots != self.slots[-1]
+            with (
+                self._parallel.no_sync() if is_deferred else nullcontext(),
+                timed_algorithms() if images.is_cuda else nullcontext(),
+                self._seeded(n, slots.start) if self._has_dropout else nullcontext(),
+            ):
+                losses.append(self._mini_batch(images, truth))
+        mean = torch.stack(losses).mean(0)
+        stop_vote = mean.new_full([1], 1 if wants_to_stop else 0)
+        return self.group.mean(torch.cat([mean, stop_vote, self._unscale(mean.new_ones(1))]))
+
+    def state(self) -> dict[str, Any]:
+        """A copy on the host of what a checkpoint must hold."""
+        return {"update": self.optimizer.state(), "scaler": self.scaler.state_dict()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Go on from what `state` gave."""
+        self.optimizer.restore(state["update"])
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+
+    def _mini_batch(self, images: Tensor, truth: Tensor) -> Tensor:
+        images = images.contiguous(memory_format=self._layout)
+        is_mixed = self._dtype != torch.float32
+        with torch.autocast(images.device.type, self._dtype) if is_mixed else nullcontext():
+            heads = self._forward(images)
+        height, width = images.shape[2:]
+        loss = self.loss(heads, truth, (width, height))
+        if loss.requires_grad:
+            self.scaler.scale(loss / len(self.slots)).backward()
+        return torch.stack([loss.detach(), self.loss.box, self.loss.objectness, self.loss.classes])
+
+    def _unscale(self, one: Tensor) -> Tensor:
+        """Undo fp16's loss scaling. 1 if the gradients overflowed, which lowers the scale."""
+        if not (self.scaler.is_enabled() and self.optimizer.has_gradients()):
+            return torch.zeros_like(one)
+        before = self.scaler.scale(one)  # Unlike `get_scale`, this does not wait for the device.
+        self.scaler.unscale_(self.optimizer.torch_optimizer)
         self.scaler.update()
-        if overflowed := self.scaler.get_scale() < before:
-            self.optimizer.optimizer.zero_grad()
-        return not overflowed
+        return (self.scaler.scale(one) < before).float()
 
-    def _model(self, frozen: int) -> tuple[Any, Callable[[Tensor], list[Tensor]]]:
+    def _wrap(self, frozen: int) -> None:
         """DistributedDataParallel fixes which tensors learn, so thawing needs a new one."""
-        if frozen not in self._models:
-            shared: Any = self.network
-            if self.group.size > 1:
-                shared = DistributedDataParallel(shared, find_unused_parameters=True)
-            self._models = {frozen: (shared, torch.compile(shared) if self.compile else shared)}
-        return self._models[frozen]
+        if frozen == self._frozen:
+            return
+        self._frozen = frozen
+        self._parallel: Any = self.network
+        if self.group.size > 1:
+            # Looking for unused parameters waits for the device, so only do it if there are some.
+            self._parallel = DistributedDataParallel(
+                self.network, find_unused_parameters=_has_unused_layers(self.network)
+            )
+        self._forward = torch.compile(self._parallel) if self._compile else self._parallel
+
+    @contextmanager
+    def _seeded(self, n: int, slot: int) -> Iterator[None]:
+        """Dropout draws from torch's global generators, which the caller gets back unchanged."""
+        seed = int(np.random.SeedSequence([self._seed, n, slot]).generate_state(1)[0])
+        device = self.group.device
+        with ExitStack() as stack:
+            if device.type in ("cuda", "mps"):
+                stack.enter_context(
+                    torch.random.fork_rng([device.index or 0], device_type=device.type)
+                )
+                torch.get_device_module(device).manual_seed(seed)
+            else:
+                stack.enter_context(torch.random.fork_rng([]))
+                torch.default_generator.manual_seed(seed)
+            yield
 
 
-def _share_out(batch: int, subdivisions: int, group: ProcessGroup) -> list[range]:
-    """This process's mini-batches, as numbers of images within the iteration."""
-    chunks = math.lcm(subdivisions, group.size)
-    if batch % chunks:
-        raise DarknetError(
-            f"batch={batch} cannot be shared evenly by {group.size} processes with "
-            f"subdivisions={subdivisions}. Make it a multiple of {chunks}."
-        )
-    size = batch // chunks
-    return [range(i * size, (i + 1) * size) for i in range(group.rank, chunks, group.size)]
+def _has_unused_layers(network: Network) -> bool:
+    """Whether a layer with tensors may get no gradient, though it is not frozen."""
+    planned = {step.layer for step in network.plan(network.results)}
+    return any(
+        layer.onlyforward or (layer.stored() and layer.index not in planned)
+        for layer in network.graph.layers
+    )

@@ -1,42 +1,41 @@
 """`train`: everything that is decided and checked before the first iteration."""
 
 import logging
-import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-import torch
-
-from pydarknet.data.datafile import DataFile
 from pydarknet.data.dataset import Dataset
-from pydarknet.data.loader import Batches
+from pydarknet.data.loader import Batches, workers_that_fit
+from pydarknet.data.training_set import Scenes
 from pydarknet.errors import DarknetError
-from pydarknet.evaluation.evaluate import Validation
-from pydarknet.inference.detections import Detections
-from pydarknet.media import drawing
-from pydarknet.model.graph import Graph, SizeLike, parse_size
-from pydarknet.model.weights import Weights, WeightsFile, is_pt
+from pydarknet.model.cfg import NET
+from pydarknet.model.formats.pt import is_pt
+from pydarknet.model.graph import Graph, SizeLike, format_size, parse_size
+from pydarknet.model.levels import LevelsLike, parse_levels
+from pydarknet.model.weights import numbered_names
 from pydarknet.network import Network
 from pydarknet.runtime.devices import Device, float_type
-from pydarknet.training.backup import Backup, full_state
-from pydarknet.training.carry import carry_over
+from pydarknet.training.checkpoints import Checkpoints
 from pydarknet.training.distributed import ProcessGroup, joined
 from pydarknet.training.loop import Loop
 from pydarknet.training.loss import trainable_heads
 from pydarknet.training.pretrained import read_pretrained
-from pydarknet.training.recipe import Overrides, effective_graph, free_memory, subdivisions_that_fit
+from pydarknet.training.preview import write_previews
+from pydarknet.training.recipe import Overrides, effective_graph, subdivisions_that_fit
 from pydarknet.training.schedule import Sizes
-from pydarknet.training.step import Diverged, TrainStep
-from pydarknet.util import files
-from pydarknet.zoo.loading import load_graph, numbered_names, refuse_swapped, require_file
+from pydarknet.training.step import TrainStep
+from pydarknet.training.transfer import carry_over
+from pydarknet.util import files, machine
+from pydarknet.zoo.loading import load_graph, refuse_swapped
 
 log = logging.getLogger(__name__)
-_PREVIEWS = 16
+_MOST_WORKERS = 32
 
 
 @dataclass
 class Trained:
+    """What a finished run leaves."""
+
     network: Network
     cfg: Path
     """The cfg as it was trained. The class names are beside it."""
@@ -56,6 +55,7 @@ def train(
     subdivisions: int | None = None,
     size: SizeLike | None = None,
     seed: int | None = None,
+    levels: LevelsLike | None = None,
     backup: files.PathLike | None = None,
     resume: bool = False,
     clear: bool = False,
@@ -65,143 +65,132 @@ def train(
     compile: bool = False,
     workers: int | None = None,
 ) -> Trained | None:
-    """Train or fine-tune. The options are those of `pydarknet train`, where `origin` is `--from`.
+    """Train or fine-tune a detector.
 
-    With `preview`, it only writes augmented samples to that folder, and returns None.
+    Args:
+        data: A .data file, a data.yaml, a COCO .json or a folder.
+        cfg: The network and its recipe. Its heads are adapted to the data's classes.
+        weights: A whole model, a backbone, a .pt, a catalogue name, or a checkpoint to continue.
+        origin: The cfg of `weights`, if it is another. The command calls it `--from`.
+        iterations: The run's length. Burn-in and steps move with it.
+        batch: Images per iteration. The learning rate scales with it.
+        subdivisions: Mini-batches per batch.
+        size: The network's input size.
+        seed: Decides the whole run. The default is 0.
+        levels: Black and white in images deeper than 8 bits, or "auto".
+        backup: The folder for checkpoints. The default is the .data file's, or `backup`.
+        resume: Continue from the last checkpoint, with that run's options.
+        clear: Start at iteration 0, and move an earlier run aside.
+        preview: Only write augmented samples to this folder, and return None.
+        device: cpu, mps, cuda or cuda:N. The default is the fastest that is present.
+        precision: fp32, bf16 or fp16.
+        compile: Put the network and the loss through `torch.compile`.
+        workers: Processes that load images.
     """
     if resume and clear:
         raise DarknetError("--resume continues a run and --clear starts anew. Choose one.")
     refuse_swapped(cfg, weights)
-    data_file, given = DataFile(data), load_graph(cfg, training=True)
+    given = load_graph(cfg, training=True)
     trainable_heads(given)
-    names = data_file.names() or numbered_names(data_file.classes() or given.classes)
-    folder = Backup(backup or data_file.text("backup", "backup"), cfg)
-    weights = cfg if weights is None and is_pt(cfg) else weights
-    checkpoint = None if clear or preview else _checkpoint(folder, weights, resume)
-    saved = full_state(checkpoint) if checkpoint else None
-    state = saved.training if saved else None
-    overrides = Overrides(iterations, batch, subdivisions, size and parse_size(size), seed)  # type: ignore[arg-type]
-    overrides = overrides.over(state["overrides"] if state else {})
-    graph, seed = effective_graph(given, len(names), overrides), overrides.seed or 0
+    if weights is None and is_pt(cfg):
+        weights = cfg
+    dataset = Dataset(data, given.classes)
+    names = dataset.names or numbered_names(dataset.classes or given.classes)
+    asked = Overrides(
+        iterations=iterations,
+        batch=batch,
+        subdivisions=subdivisions,
+        size=None if size is None else parse_size(size),
+        seed=seed,
+        levels=None if levels is None else parse_levels(levels),
+    )
     if preview:
-        samples = Dataset.read(data_file.file("train"), len(names)).samples
-        _write_previews(Batches(samples, graph, seed), names, Path(preview))
+        graph = effective_graph(given, len(names), asked)
+        dataset.levels = graph.net.levels
+        batches = Batches(Scenes(dataset.samples("train"), graph), seed or 0)
+        write_previews(batches, names, Path(preview))
         return None
 
-    with joined(device) as group:
-        is_own = checkpoint and checkpoint.parent.resolve() == folder.folder.resolve()
-        if not (is_own or clear or resume):
-            folder.refuse_earlier_run()
-        graph = _fitted_to_memory(graph, overrides, group, precision)
-        torch.manual_seed(seed)
-        if checkpoint:
-            model = _continued(
-                saved or WeightsFile(checkpoint).read(graph), checkpoint, graph, names
-            )
+    checkpoints = Checkpoints(Path(backup) if backup else dataset.output_folder("backup"), cfg)
+    with (
+        joined(device) as group,
+        checkpoints.open(given, weights, resume=resume, clear=clear, leads=group.leads),
+    ):
+        state = checkpoints.state
+        state.overrides = asked.over(state.overrides)
+        seed = state.overrides.seed or 0
+        graph = effective_graph(given, len(names), state.overrides)
+        fitting = subdivisions_that_fit(graph, group, float_type(precision, group.device))
+        fitting = group.most(fitting)
+        if fitting != graph.net.subdivisions:
+            state.overrides = replace(state.overrides, subdivisions=fitting)
+            graph = graph.edited({NET: {"subdivisions": fitting}})
+
+        if checkpoints.continued:
+            start = checkpoints.continued_weights(graph, names, resume)
         else:
             source = read_pretrained(weights, given, graph, origin) if weights else None
-            model = carry_over(source, graph, names)
-        stepper = TrainStep(Network(model), group, precision, compile, seed)
-        loop = _make_loop(stepper, data_file, folder, overrides, workers)
-        if checkpoint:
-            _rejoin(loop, checkpoint, state, resume)
-        group.mean(torch.zeros(()))  # Nothing is written until every process has read its part.
+            start = carry_over(source, graph, names, seed)
+        step = TrainStep(Network(start), group, precision, compile, seed)
+        if state.step:
+            step.restore(state.step)
+        loop = _make_loop(step, dataset, checkpoints, workers, seed)
+
+        group.barrier()  # Nothing is written until every process has read its part.
         if group.leads:
-            if not is_own:
-                folder.move_aside()
-            folder.describe(graph, names)
-        _run(loop)
-    return Trained(loop.network.copy().eval(), folder.cfg, folder.path("final"), loop.best)
-
-
-def _checkpoint(folder: Backup, weights: files.PathLike | None, resume: bool) -> Path | None:
-    if weights and folder.is_checkpoint(weights):
-        require_file(weights)
-        return Path(weights)
-    if resume and not folder.latest():
-        log.warning(f"There is no {folder.path('last')} to resume from, so the run starts anew.")
-    return folder.latest() if resume else None
-
-
-def _fitted_to_memory(
-    graph: Graph, overrides: Overrides, group: ProcessGroup, precision: str
-) -> Graph:
-    fitting = group.agree(
-        subdivisions_that_fit(graph, group.device, float_type(precision, group.device))
-    )
-    if fitting == graph.net.subdivisions:
-        return graph
-    overrides.subdivisions = fitting  # type: ignore[assignment]
-    return Graph(graph.cfg.edited({-1: {"subdivisions": fitting}}))
-
-
-def _continued(model: Weights, checkpoint: Path, graph: Graph, names: list[str]) -> Weights:
-    if model.graph.stored() != graph.stored() or model.names not in (None, names):
-        raise DarknetError(
-            f"{checkpoint} is from a run with another network or other class names. "
-            "To start a new run from its weights, give it with --clear."
-        )
-    return replace(model, graph=graph, names=names)
+            checkpoints.begin(graph, names)
+        _announce(loop)
+        loop.run()
+    folder = checkpoints.backup
+    return Trained(step.network.copy().eval(), folder.cfg, folder.path("final"), state.best)
 
 
 def _make_loop(
-    stepper: TrainStep, data: DataFile, folder: Backup, overrides: Overrides, workers: int | None
+    step: TrainStep, dataset: Dataset, checkpoints: Checkpoints, workers: int | None, seed: int
 ) -> Loop:
-    graph, group = stepper.network.graph, stepper.group
-    dataset = Dataset.read(data.file("train"), graph.classes)
-    if not len(dataset.labels):
-        raise DarknetError(f"{dataset.origin} has no boxes to learn from.")
-    validation = Validation(data, graph.classes) if "valid" in data else None
-    if workers is None:  # On a CPU, workers take their cores from the network.
-        cores = (os.cpu_count() or 1) // group.size
-        workers = min(8, cores // 8 if group.device.type == "cpu" else cores - 1)
-    cache = free_memory(torch.device("cpu")) // 10 // group.size // max(workers, 1)
-    batches = Batches(dataset.samples, graph, stepper.seed, cache)
-    keep_every = data.count("saveweights") or (1000 if graph.net.max_batches < 10_000 else 10_000)
-    periods = keep_every, data.count("savelast") or 100
-    return Loop(stepper, batches, validation, folder, overrides, max(workers, 0), *periods)
-
-
-def _rejoin(loop: Loop, checkpoint: Path, state: dict | None, resume: bool) -> None:
-    graph, best = loop.network.graph, loop.backup.path("best")
-    loop.done = loop.network.seen // graph.net.batch
-    if state:
-        loop.restore(state)
-    if loop.done >= graph.net.max_batches and not (resume and loop.backup.path("final").exists()):
-        raise DarknetError(
-            f"{checkpoint} has done {loop.done:,} of {graph.net.max_batches:,} iterations. Train "
-            "longer with --iterations, or start a new run from its weights with --clear."
+    graph = step.network.graph
+    group = step.group
+    dataset.levels = graph.net.levels
+    with group.leader_first():
+        samples = dataset.samples("train")
+        validation = (
+            dataset.samples("valid", may_be_empty=True) if "valid" in dataset.splits else []
         )
-    if loop.validation and best.exists() and checkpoint.parent.samefile(best.parent):
-        loop.best = loop.accuracy(WeightsFile(best).read(graph))  # The data may have changed.
-    lost = "" if state else " It holds only weights, so momentum starts again."
-    log.info(f"Continuing from {checkpoint}, after iteration {loop.done:,}.{lost}")
+    if not any(len(sample.labels) for sample in samples):
+        raise DarknetError(f"{dataset.origin} has no boxes to learn from.")
+    if workers is None:
+        workers = _usual_workers(graph, group, images=len(step.slots[0]))
+    cache_bytes = machine.free_memory() // 4 // group.local_size
+    scenes = Scenes(samples, graph, cache_bytes, shared=workers > 0)
 
+    def period(key: str, default: int) -> int:
+        return (dataset.settings and dataset.settings.count(key)) or default
 
-def _run(loop: Loop) -> None:
-    net, last = loop.net, loop.backup.path("last")
-    log.info(
-        f"Training on {len(loop.batches.samples):,} images at {net.width}x{net.height} "
-        f"for {net.max_batches:,} iterations of {net.batch} in {net.subdivisions} subdivisions, "
-        f"at a rate of {net.learning_rate:g}, on {loop.group.device}."
+    return Loop(
+        step=step,
+        batches=Batches(scenes, seed),
+        validation=validation,
+        checkpoints=checkpoints,
+        workers=workers,
+        keep_every=period("saveweights", 1000 if graph.net.max_batches < 10_000 else 10_000),
+        save_every=period("savelast", 100),
     )
-    try:
-        loop.run()
-    except Diverged as error:
-        kept = f" The last good checkpoint is {last}." if last.exists() else ""
-        raise DarknetError(f"{error}{kept} Lower learning_rate, or raise burn_in.") from None
-    except torch.OutOfMemoryError as error:
-        raise DarknetError(
-            f"{loop.group.device} ran out of memory. Train with --subdivisions "
-            f"{2 * net.subdivisions}, a smaller --size, or --precision bf16."
-        ) from error
 
 
-def _write_previews(batches: Batches, names: list[str], folder: Path) -> None:
-    sizes = Sizes(batches.graph, batches.seed)
-    for number in range(_PREVIEWS):
-        size = sizes.at(1 + 10 * number)
-        pixels, boxes = batches.scene(1 + 10 * number, 0, size)
-        found = Detections(boxes[:, :4], np.ones(len(boxes)), boxes[:, 4].astype(int), names, size)
-        drawing.save(folder / f"preview_{number:02}.jpg", found.draw(pixels, scores=False))
-    log.info(f"Wrote {_PREVIEWS} augmented samples to {folder}.")
+def _usual_workers(graph: Graph, group: ProcessGroup, images: int) -> int:
+    """On a CPU, workers take their cores from the network. A GPU's process mostly waits."""
+    cores = machine.cores() // group.local_size
+    wanted = cores // 8 if group.device.type == "cpu" else max(cores, 1)
+    width, height = Sizes(graph, seed=0).largest
+    batch_bytes = images * width * height * graph.image.channels
+    return workers_that_fit(min(wanted, _MOST_WORKERS), batch_bytes * group.local_size)
+
+
+def _announce(loop: Loop) -> None:
+    net = loop.net
+    log.info(
+        f"Training on {len(loop.batches.scenes.samples):,} images at "
+        f"{format_size(loop.network.graph.size)} for {net.max_batches:,} iterations of {net.batch} "
+        f"in {net.subdivisions} subdivisions, at a rate of {net.learning_rate:g}, on "
+        f"{loop.group.device}."
+    )

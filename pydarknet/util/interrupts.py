@@ -5,6 +5,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
 
 @contextmanager
 def deferred() -> Iterator[threading.Event]:
@@ -16,8 +18,9 @@ def deferred() -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         stop.set()
 
-    is_main = threading.current_thread() is threading.main_thread()
-    earlier = {s: signal.signal(s, request) for s in (signal.SIGINT, signal.SIGTERM) if is_main}
+    earlier = {}
+    if threading.current_thread() is threading.main_thread():
+        earlier = {number: signal.signal(number, request) for number in SIGNALS}
     try:
         yield stop
     finally:

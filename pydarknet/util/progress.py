@@ -11,6 +11,7 @@ T = TypeVar("T")
 
 
 def bar(enabled: bool = True) -> progress.Progress:
+    """A bar to update by hand. What is printed meanwhile scrolls above it."""
     console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
     return progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
@@ -19,13 +20,14 @@ def bar(enabled: bool = True) -> progress.Progress:
         progress.TimeRemainingColumn(),
         console=console,
         transient=True,
-        redirect_stdout=sys.stdout.isatty(),  # Results then scroll above the bar.
+        redirect_stdout=sys.stdout.isatty(),
         refresh_per_second=2,
         disable=not (enabled and console.is_terminal),
     )
 
 
 def track(items: Iterable[T], label: str, total: int | None, enabled: bool = True) -> Iterator[T]:
+    """The items, with a bar that advances as they are taken."""
     with bar(enabled) as shown:
         task = shown.add_task(label, total=total)
         for item in items:

@@ -8,23 +8,31 @@ REDUCTION = 16
 
 
 def squeeze_excitation(cfg: Writer, x: Map) -> Map:
-    hidden = cfg.bare_conv(cfg.add("avgpool", x), max(x.channels // REDUCTION, 1), "relu")
-    return cfg.gate("scale_channels", cfg.bare_conv(hidden, x.channels, "logistic"), x)
+    """A gate per channel, from the channels' means."""
+    means = cfg.add("avgpool", x)
+    hidden = cfg.bare_conv(means, max(x.channels // REDUCTION, 1), "relu")
+    gate = cfg.bare_conv(hidden, x.channels, "logistic")
+    return cfg.gate("scale_channels", gate, x)
 
 
 def _channel_attention(cfg: Writer, x: Map) -> Map:
     """The global mean and maximum, through one shared MLP."""
     width = max(x.channels // REDUCTION, 1)
-    hidden = cfg.bare_conv(cfg.add("avgpool", x), width, "relu")
+    mean = cfg.add("avgpool", x)
+    hidden = cfg.bare_conv(mean, width, "relu")
     mean = cfg.bare_conv(hidden, x.channels, "linear")
-    peak = cfg.bare_conv(cfg.add("global_maxpool", x), width, "relu", share_index=hidden.layer)
+    peak = cfg.add("global_maxpool", x)
+    peak = cfg.bare_conv(peak, width, "relu", share_index=hidden.layer)
     peak = cfg.bare_conv(peak, x.channels, "linear", share_index=mean.layer)
-    return cfg.gate("scale_channels", cfg.shortcut(peak, mean, activation="logistic"), x)
+    gate = cfg.shortcut(peak, mean, activation="logistic")
+    return cfg.gate("scale_channels", gate, x)
 
 
 def cbam(cfg: Writer, x: Map) -> Map:
+    """A gate per channel, then a gate per pixel."""
     x = _channel_attention(cfg, x)
-    gate = cfg.bare_conv(cfg.add("channel_pool", x, 2), 1, "logistic", size=7)
+    pooled = cfg.add("channel_pool", x, 2)
+    gate = cfg.bare_conv(pooled, 1, "logistic", size=7)
     return cfg.gate("scale_channels", gate, x, scale_wh=1)
 
 
@@ -38,7 +46,9 @@ def dilated_attention(cfg: Writer, x: Map) -> Map:
 
 
 def pointwise_attention(cfg: Writer, x: Map) -> Map:
-    return cfg.gate("sam", cfg.bare_conv(x, x.channels, "logistic"), x)
+    """A gate per value."""
+    gate = cfg.bare_conv(x, x.channels, "logistic")
+    return cfg.gate("sam", gate, x)
 
 
 ATTENTION: dict[str, Callable[[Writer, Map], Map]] = {
@@ -50,21 +60,27 @@ ATTENTION: dict[str, Callable[[Writer, Map], Map]] = {
 
 
 def spp(cfg: Writer, x: Map) -> Map:
+    """Spatial pyramid pooling."""
     pools = [cfg.maxpool(x, size, stride=1) for size in (5, 9, 13)]
-    return cfg.conv(cfg.route(*reversed(pools), x), x.channels, 1)
-
-
-# The next two are added to their input, so that they can start as the identity.
+    joined = cfg.route(*reversed(pools), x)
+    return cfg.conv(joined, x.channels, 1)
 
 
 def dense(cfg: Writer, x: Map) -> Map:
-    growth, features = x.channels // 16, x
+    """Four DenseNet layers, added to their input so that they can start as the identity."""
+    growth = x.channels // 16
+    features = x
     for _ in range(4):
-        features = cfg.route(cfg.conv(cfg.conv(features, 4 * growth, 1), growth, 3), features)
-    return cfg.shortcut(cfg.conv(features, x.channels, 1), x)
+        new = cfg.conv(features, 4 * growth, 1)
+        new = cfg.conv(new, growth, 3)
+        features = cfg.route(new, features)
+    projected = cfg.conv(features, x.channels, 1)
+    return cfg.shortcut(projected, x)
 
 
 def dilated(cfg: Writer, x: Map) -> Map:
+    """Three dilated convolutions side by side, likewise added to their input."""
     narrow = cfg.conv(x, x.channels // 4, 1)
     branches = [cfg.conv(narrow, narrow.channels, 3, dilation=rate) for rate in (1, 2, 4)]
-    return cfg.shortcut(cfg.conv(cfg.route(*branches), x.channels, 1), x)
+    projected = cfg.conv(cfg.route(*branches), x.channels, 1)
+    return cfg.shortcut(projected, x)

@@ -3,16 +3,18 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from pydarknet.model.editing import Anchors
+from pydarknet.model.graph import Anchors
 from pydarknet.zoo import blocks
 from pydarknet.zoo.writer import Map, Writer, section_text
 
-Levels = dict[int, Map]
+Pyramid = dict[int, Map]
 """Feature maps by stride."""
 
 
 @dataclass(frozen=True)
 class Design:
+    """What sets one member of the family apart."""
+
     anchors: Anchors
     masks: Sequence[Sequence[int]]
     """One mask per head, finest first."""
@@ -35,111 +37,145 @@ class Design:
 
 
 class Builder:
+    """Writes a design's cfg."""
+
     def __init__(self, design: Design) -> None:
         self.design = design
         self.cfg = Writer(design.backbone_activation, design.cbn)
         self.strides = [32 >> level for level in range(len(design.masks))]
 
     def text(self) -> str:
-        levels = self.backbone(Map(-1, 3))
+        """The whole cfg."""
+        pyramid = self._backbone(Map(layer=-1, channels=3))
         self.cfg.activation = self.design.neck_activation
-        self.neck(levels)
+        self._neck(pyramid)
         return "\n".join([section_text("net", dict(self.design.net)), *self.cfg.paragraphs])
 
-    def backbone(self, image: Map) -> Levels:
+    def _backbone(self, image: Map) -> Pyramid:
         if not self.design.tiny:
-            return self.darknet53(image)
-        return self.tiny_csp(image) if self.design.csp else self.tiny_plain(image)
+            return self._darknet53(image)
+        return self._tiny_csp(image) if self.design.csp else self._tiny_plain(image)
 
-    def darknet53(self, x: Map) -> Levels:
-        levels, x = {}, self.cfg.conv(x, 32, 3)
-        for stage, depth in enumerate(self.design.depths, 1):
-            self.cfg.heading(f"Backbone, stride {2**stage}")
+    def _darknet53(self, image: Map) -> Pyramid:
+        pyramid = {}
+        x = self.cfg.conv(image, 32, 3)
+        for stride, depth in zip((2, 4, 8, 16, 32), self.design.depths, strict=True):
+            self.cfg.heading(f"Backbone, stride {stride}")
             x = self.cfg.conv(x, 2 * x.channels, 3, stride=2)
             if self.design.csp:
-                x = self.csp_stage(x, depth, x.channels if stage == 1 else x.channels // 2)
+                x = self._csp_stage(x, depth, width=x.channels if stride == 2 else x.channels // 2)
             else:
-                x = self.residual_units(x, depth, x.channels // 2)
-            levels[2**stage] = x = self.enrich(x, 2**stage)
-        return levels
+                x = self._residual_units(x, depth, hidden=x.channels // 2)
+            x = self._enrich(x, stride)
+            pyramid[stride] = x
+        return pyramid
 
-    def residual_units(self, x: Map, depth: int, hidden: int) -> Map:
+    def _residual_units(self, x: Map, depth: int, hidden: int) -> Map:
         for _ in range(depth):
-            branch = self.cfg.conv(self.cfg.conv(x, hidden, 1), x.channels, 3)
-            x = self.cfg.shortcut(self.attend(branch), x)
+            branch = self.cfg.conv(x, hidden, 1)
+            branch = self.cfg.conv(branch, x.channels, 3)
+            x = self.cfg.shortcut(self._attend(branch), x)
         return x
 
-    def csp_stage(self, x: Map, depth: int, width: int) -> Map:
-        bypass = self.cfg.conv(x, width, 1)
-        deep = self.residual_units(self.cfg.conv(x, width, 1), depth, x.channels // 2)
-        return self.cfg.conv(self.cfg.route(self.cfg.conv(deep, width, 1), bypass), x.channels, 1)
+    def _csp_stage(self, x: Map, depth: int, width: int) -> Map:
+        cfg = self.cfg
+        bypass = cfg.conv(x, width, 1)
+        deep = cfg.conv(x, width, 1)
+        deep = self._residual_units(deep, depth, hidden=x.channels // 2)
+        deep = cfg.conv(deep, width, 1)
+        return cfg.conv(cfg.route(deep, bypass), x.channels, 1)
 
-    def tiny_plain(self, x: Map) -> Levels:
-        cfg, levels = self.cfg, {}
-        x = cfg.conv(cfg.maxpool(cfg.conv(x, 16, 3)), 32, 3)
+    def _tiny_plain(self, image: Map) -> Pyramid:
+        cfg = self.cfg
+        pyramid = {}
+        x = cfg.conv(image, 16, 3)
+        x = cfg.conv(cfg.maxpool(x), 32, 3)
         for stride in (4, 8, 16, 32):
             cfg.heading(f"Backbone, stride {stride}")
             x = cfg.conv(cfg.maxpool(x), 16 * stride, 3)
             if stride == 32:
                 x = cfg.conv(cfg.maxpool(x, stride=1), 1024, 3)
-            levels[stride] = x = self.enrich(self.attend(x), stride)
-        return levels
+            x = self._enrich(self._attend(x), stride)
+            pyramid[stride] = x
+        return pyramid
 
-    def tiny_csp(self, x: Map) -> Levels:
-        cfg, levels = self.cfg, {}
-        x = cfg.conv(cfg.conv(x, 32, 3, stride=2), 64, 3, stride=2)
+    def _tiny_csp(self, image: Map) -> Pyramid:
+        cfg = self.cfg
+        pyramid = {}
+        x = cfg.conv(image, 32, 3, stride=2)
+        x = cfg.conv(x, 64, 3, stride=2)
         for stride in (4, 8, 16):
             cfg.heading(f"Backbone, stride {stride}")
             x = cfg.conv(x, x.channels, 3)
-            first = cfg.conv(cfg.route(x, groups=2, group_id=1), x.channels // 2, 3)
-            second = cfg.conv(first, first.channels, 3)
-            levels[stride] = cfg.conv(cfg.route(second, first), x.channels, 1)
-            x = cfg.maxpool(self.enrich(self.attend(cfg.route(x, levels[stride])), stride))
+            half = cfg.route(x, groups=2, group_id=1)
+            first = cfg.conv(half, half.channels, 3)
+            second = cfg.conv(first, half.channels, 3)
+            pyramid[stride] = cfg.conv(cfg.route(second, first), x.channels, 1)
+            x = cfg.route(x, pyramid[stride])
+            x = self._enrich(self._attend(x), stride)
+            x = cfg.maxpool(x)
         cfg.heading("Backbone, stride 32")
-        levels[32] = self.enrich(self.attend(cfg.conv(x, x.channels, 3)), 32)
-        return levels
+        x = cfg.conv(x, x.channels, 3)
+        pyramid[32] = self._enrich(self._attend(x), 32)
+        return pyramid
 
-    def attend(self, x: Map) -> Map:
+    def _attend(self, x: Map) -> Map:
         return blocks.ATTENTION[self.design.attention](self.cfg, x) if self.design.attention else x
 
-    def enrich(self, x: Map, stride: int) -> Map:
+    def _enrich(self, x: Map, stride: int) -> Map:
         if self.design.dense and stride >= 16:
             x = blocks.dense(self.cfg, x)
-        return blocks.dilated(self.cfg, x) if self.design.dilated and stride == 32 else x
+        if self.design.dilated and stride == 32:
+            x = blocks.dilated(self.cfg, x)
+        return x
 
-    def neck(self, levels: Levels) -> None:
+    def _neck(self, pyramid: Pyramid) -> None:
         """Top-down, with a head at each level (FPN) or with heads on a way back up (PAN)."""
-        cfg, is_pan = self.cfg, self.design.neck == "pan"
+        cfg = self.cfg
+        is_pan = self.design.neck == "pan"
         for stride in self.strides:
             cfg.heading(f"Neck, top-down, stride {stride}")
-            x = levels[stride]
+            x = pyramid[stride]
             if stride < 32:
                 width = (8 if self.design.tiny else 16) * stride
-                coarse = cfg.upsample(cfg.conv(levels[2 * stride], width, 1))
+                coarse = cfg.upsample(cfg.conv(pyramid[2 * stride], width, 1))
                 x = cfg.route(cfg.conv(x, width, 1), coarse) if is_pan else cfg.route(coarse, x)
-            levels[stride] = self.fuse(x, stride, spp=self.design.spp and stride == 32)
+            pyramid[stride] = self._fuse(x, stride, spp=self.design.spp and stride == 32)
             if not is_pan or stride == self.strides[-1]:
-                self.head(levels[stride], stride)
-        for stride in reversed(self.strides[:-1] if is_pan else []):
-            cfg.heading(f"Neck, bottom-up, stride {stride}")
-            fine = cfg.conv(levels[stride // 2], levels[stride].channels, 3, stride=2)
-            levels[stride] = self.fuse(cfg.route(fine, levels[stride]), stride)
-            self.head(levels[stride], stride)
+                self._head(pyramid[stride], stride)
+        if is_pan:
+            self._bottom_up(pyramid)
 
-    def fuse(self, x: Map, stride: int, spp: bool = False) -> Map:
-        cfg, width = self.cfg, 16 * stride
+    def _bottom_up(self, pyramid: Pyramid) -> None:
+        cfg = self.cfg
+        for stride in reversed(self.strides[:-1]):
+            cfg.heading(f"Neck, bottom-up, stride {stride}")
+            fine = cfg.conv(pyramid[stride // 2], pyramid[stride].channels, 3, stride=2)
+            pyramid[stride] = self._fuse(cfg.route(fine, pyramid[stride]), stride)
+            self._head(pyramid[stride], stride)
+
+    def _fuse(self, x: Map, stride: int, spp: bool = False) -> Map:
+        cfg = self.cfg
+        width = 16 * stride
         if self.design.tiny:
             x = cfg.conv(x, width // 2, 1) if stride == 32 else cfg.conv(x, width, 3)
             return blocks.spp(cfg, x) if spp else x
-        x = cfg.conv(cfg.conv(cfg.conv(x, width, 1), 2 * width, 3), width, 1)
-        return cfg.conv(cfg.conv(blocks.spp(cfg, x) if spp else x, 2 * width, 3), width, 1)
+        x = cfg.conv(x, width, 1)
+        x = cfg.conv(x, 2 * width, 3)
+        x = cfg.conv(x, width, 1)
+        if spp:
+            x = blocks.spp(cfg, x)
+        x = cfg.conv(x, 2 * width, 3)
+        return cfg.conv(x, width, 1)
 
-    def head(self, x: Map, stride: int) -> None:
+    def _head(self, x: Map, stride: int) -> None:
         if stride == 32 or not self.design.tiny:
             x = self.cfg.conv(x, 2 * x.channels, 3)
-        self.predict(self.attend(x) if self.design.attention == "dam" else x, stride)
+        if self.design.attention == "dam":
+            x = self._attend(x)
+        self._predict(x, stride)
 
-    def predict(self, x: Map, stride: int) -> None:
+    def _predict(self, x: Map, stride: int) -> None:
         design = self.design
         mask = design.masks[-1 - self.strides.index(stride)]
         activation = "logistic" if design.head.get("new_coords") else "linear"
@@ -152,31 +188,33 @@ class Builder:
 class ElanBuilder(Builder):
     """YOLOv7-tiny. It takes none of the design's architecture options."""
 
-    def elan(self, x: Map, width: int) -> Map:
+    def _elan(self, x: Map, width: int) -> Map:
         cfg = self.cfg
         maps = [cfg.conv(x, width, 1), cfg.conv(x, width, 1)]
         for _ in range(2):
             maps.append(cfg.conv(maps[-1], width, 3))
         return cfg.conv(cfg.route(*maps), 2 * width, 1)
 
-    def backbone(self, image: Map) -> Levels:
+    def _backbone(self, image: Map) -> Pyramid:
         cfg = self.cfg
-        levels = {4: self.elan(cfg.conv(cfg.conv(image, 32, 3, stride=2), 64, 3, stride=2), 32)}
+        x = cfg.conv(image, 32, 3, stride=2)
+        x = cfg.conv(x, 64, 3, stride=2)
+        pyramid = {4: self._elan(x, 32)}
         for stride in (8, 16, 32):
-            levels[stride] = self.elan(cfg.maxpool(levels[stride // 2]), 8 * stride)
-        return levels
+            pyramid[stride] = self._elan(cfg.maxpool(pyramid[stride // 2]), 8 * stride)
+        return pyramid
 
-    def neck(self, levels: Levels) -> None:
+    def _neck(self, pyramid: Pyramid) -> None:
         cfg = self.cfg
-        bypass = cfg.conv(levels[32], 256, 1)
-        pooled = blocks.spp(cfg, cfg.conv(levels[32], 256, 1))
-        levels[32] = cfg.conv(cfg.route(bypass, pooled), 256, 1)
+        bypass = cfg.conv(pyramid[32], 256, 1)
+        pooled = blocks.spp(cfg, cfg.conv(pyramid[32], 256, 1))
+        pyramid[32] = cfg.conv(cfg.route(bypass, pooled), 256, 1)
         for stride in (16, 8):
-            coarse = cfg.upsample(cfg.conv(levels[2 * stride], 8 * stride, 1))
-            lateral = cfg.conv(levels[stride], 8 * stride, 1)
-            levels[stride] = self.elan(cfg.route(lateral, coarse), 4 * stride)
+            coarse = cfg.upsample(cfg.conv(pyramid[2 * stride], 8 * stride, 1))
+            lateral = cfg.conv(pyramid[stride], 8 * stride, 1)
+            pyramid[stride] = self._elan(cfg.route(lateral, coarse), 4 * stride)
         for stride in (16, 32):
-            fine = cfg.conv(levels[stride // 2], 8 * stride, 3, stride=2)
-            levels[stride] = self.elan(cfg.route(fine, levels[stride]), 4 * stride)
+            fine = cfg.conv(pyramid[stride // 2], 8 * stride, 3, stride=2)
+            pyramid[stride] = self._elan(cfg.route(fine, pyramid[stride]), 4 * stride)
         for stride in (8, 16, 32):
-            self.predict(cfg.conv(levels[stride], 16 * stride, 3), stride)
+            self._predict(cfg.conv(pyramid[stride], 16 * stride, 3), stride)

@@ -3,12 +3,12 @@
 import hashlib
 import logging
 import os
-import shlex
+import re
 from pathlib import Path
 from typing import NamedTuple
 
-from pydarknet.errors import DarknetError, suggest
-from pydarknet.util import files
+from pydarknet.errors import DarknetError, quote, suggest
+from pydarknet.util import files, writing
 
 log = logging.getLogger(__name__)
 _V3 = "https://github.com/hank-ai/darknet/releases/download/v2.0"
@@ -17,6 +17,8 @@ _MEGABYTE = 1 << 20
 
 
 class Release(NamedTuple):
+    """One official file."""
+
     folder: str
     size: int
     sha256: str
@@ -47,10 +49,6 @@ BACKBONES = {
 }
 
 
-def quote(path: Path) -> str:
-    return shlex.quote(path.as_posix())
-
-
 def advice(missing: Path) -> str:
     """The command that makes a missing file, if it is an official one."""
     if missing.suffix == ".weights" and missing.stem in CATALOGUE:
@@ -61,6 +59,7 @@ def advice(missing: Path) -> str:
 
 
 def matches(path: files.PathLike, release: Release) -> bool:
+    """Whether a file is this release, to the byte."""
     if os.path.getsize(path) != release.size:
         return False
     digest = hashlib.sha256()
@@ -71,6 +70,7 @@ def matches(path: files.PathLike, release: Release) -> bool:
 
 
 def is_official(path: files.PathLike) -> bool:
+    """Whether a file is one of the catalogue's."""
     return any(matches(path, release) for release in CATALOGUE.values())
 
 
@@ -86,14 +86,15 @@ def download(name: str, folder: files.PathLike) -> Path:
     if name not in CATALOGUE:
         hint = advice(Path(folder, name)) or suggest(name, CATALOGUE)
         raise DarknetError(f"{name} is not in the catalogue ({', '.join(CATALOGUE)}).{hint}")
-    release, path = CATALOGUE[name], Path(folder, f"{name}.weights")
+    release = CATALOGUE[name]
+    path = Path(folder, f"{name}.weights")
     if path.exists():
         if not matches(path, release):
             raise DarknetError(f"{path} exists and is not the official file. Move it first.")
         return path
-    url = f"{os.environ.get('PYDARKNET_MIRROR', release.folder).rstrip('/')}/{path.name}"
+    url = f"{_mirror() or release.folder}/{path.name}"
     log.info(f"Downloading {url}")
-    with files.atomic(path) as partial:
+    with writing.atomic(path) as partial:
         _fetch(url, partial, release.size)
         if not matches(partial, release):
             raise DarknetError(
@@ -101,6 +102,13 @@ def download(name: str, folder: files.PathLike) -> Path:
                 f"({release.size:,} bytes with SHA-256 {release.sha256}). Try again."
             )
     return path
+
+
+def _mirror() -> str:
+    mirror = os.environ.get("PYDARKNET_MIRROR", "").strip().rstrip("/")
+    if mirror and not re.match(r"(https?|ftp|file)://", mirror, re.IGNORECASE):
+        raise DarknetError("PYDARKNET_MIRROR must start with https://, http:// or file://.")
+    return mirror
 
 
 def _fetch(url: str, path: Path, size: int) -> None:
@@ -114,5 +122,5 @@ def _fetch(url: str, path: Path, size: int) -> None:
         with urllib.request.urlopen(url, timeout=60) as response, open(path, "wb") as file:
             for _ in progress.track(range(megabytes), "Megabytes", megabytes):
                 file.write(response.read(_MEGABYTE))
-    except (OSError, http.client.HTTPException) as error:
+    except (OSError, ValueError, http.client.HTTPException) as error:
         raise DarknetError(f"Cannot download {url}: {error}.") from error

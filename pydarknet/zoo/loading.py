@@ -1,23 +1,30 @@
-"""From what a user names (files, a .pt or a catalogue name) to a model with class names."""
+"""From what a user names (files, a .pt or a catalogue name) to weights with class names."""
 
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from pydarknet.errors import DarknetError, suggest
+from pydarknet.errors import DarknetError, quote, suggest
 from pydarknet.model.cfg import Cfg
+from pydarknet.model.editing import with_levels
+from pydarknet.model.formats.darknet_weights import WeightsFile
+from pydarknet.model.formats.pt import is_pt, read_pt
 from pydarknet.model.graph import Graph, SizeLike
-from pydarknet.model.weights import Weights, WeightsFile, is_pt, read_pt
+from pydarknet.model.levels import LevelsLike
+from pydarknet.model.weights import Weights
 from pydarknet.util import files
 from pydarknet.zoo import catalogue
 from pydarknet.zoo.stock import COCO_NAMES, STOCK, stock_cfg
 
 log = logging.getLogger(__name__)
 Names = files.PathLike | Sequence[str]
+"""Class names, or a file of them."""
 
 
 def is_stock_name(model: files.PathLike) -> bool:
+    """Whether this is a name such as `yolov4`, and no file."""
     return str(model) in STOCK and not os.path.isfile(model)
 
 
@@ -33,7 +40,7 @@ def load_graph(cfg: files.PathLike, training: bool = False) -> Graph:
     if is_stock_name(cfg):
         return Graph(stock_cfg(str(cfg)))
     require_file(cfg)
-    if files.identify(files.first_bytes(cfg)) == "a .weights file":
+    if files.kind_of(cfg) == files.WEIGHTS:
         raise DarknetError(f"{cfg} is a .weights file, not a cfg. A model is CFG WEIGHTS.")
     graph = Graph(Cfg.read(cfg))
     for warning in graph.warnings(training):
@@ -46,21 +53,22 @@ def require_file(path: files.PathLike) -> None:
     if os.path.exists(path):
         return
     path = Path(path)
-    name, _, suffix = path.name.partition(".")
-    if suffix == "cfg" and name in STOCK:
-        advice = f" For the stock one, run: pydarknet new {name} {catalogue.quote(path)}"
-    elif suffix:
+    if path.suffix == ".cfg" and path.stem in STOCK:
+        advice = f" For the stock one, run: pydarknet new {path.stem} {quote(path)}"
+    elif path.suffix:
         advice = catalogue.advice(path)
     else:
-        advice = suggest(name, STOCK) or f" The catalogue has {', '.join(catalogue.CATALOGUE)}."
+        listing = f" The catalogue has {', '.join(catalogue.CATALOGUE)}."
+        advice = suggest(path.name, STOCK) or listing
     raise DarknetError(f"{path} does not exist.{advice}")
 
 
 def refuse_swapped(cfg: files.PathLike, weights: files.PathLike | None) -> None:
-    if weights and os.path.isfile(weights) and os.path.isfile(cfg):
-        first, second = (files.identify(files.first_bytes(path)) for path in (cfg, weights))
-        if second == "a cfg" and first != "a cfg":
-            raise DarknetError(f"{cfg} and {weights} are swapped: give the cfg first.")
+    """Say so if the weights were given first."""
+    if not (weights and os.path.isfile(weights) and os.path.isfile(cfg)):
+        return
+    if files.kind_of(weights) == files.CFG and files.kind_of(cfg) != files.CFG:
+        raise DarknetError(f"{cfg} and {weights} are swapped: give the cfg first.")
 
 
 def load_weights(
@@ -69,51 +77,52 @@ def load_weights(
     *,
     names: Names | None = None,
     size: SizeLike | None = None,
+    levels: LevelsLike | None = None,
     partial: bool = False,
 ) -> Weights:
-    """Read a model. With `partial`, a backbone or no weights at all will do."""
+    """Read a MODEL. With `partial`, a backbone or no weights at all will do."""
     refuse_swapped(model, weights)
-    if weights is None and is_pt(model):
+    if weights is None and is_stock_name(model):
+        weights = catalogue.cached(str(model))
+    if weights is not None:
+        loaded = _read_for(load_graph(model), weights, partial)
+    elif is_pt(model):
         loaded = read_pt(model)
     else:
-        graph = load_graph(model)
-        if weights is None and is_stock_name(model):
-            weights = catalogue.cached(str(model))
-        loaded = Weights(graph) if weights is None else _read_for(graph, weights, partial)
-    if not partial and loaded.layers_held < len(loaded.graph.layers):
-        held = f"only its first {loaded.layers_held} layers" if loaded.tensors else "no weights"
-        raise DarknetError(f"{weights or model} holds {held}. A model is CFG WEIGHTS, or a .pt.")
-    loaded.graph = loaded.graph.resized(size)
+        loaded = Weights(load_graph(model))
+    if not partial:
+        loaded.require_whole(origin=weights or model)
+    graph = with_levels(loaded.graph.resized(size), levels)
     if names is not None:
-        loaded.names = checked_names(names, loaded.graph)
-    elif loaded.names is None:
-        loaded.names = find_names(loaded.graph, model, weights)
-    return loaded
+        return replace(loaded, graph=graph, names=checked_names(names, graph))
+    return replace(loaded, graph=graph, names=loaded.names or find_names(graph, model, weights))
 
 
 def _read_for(graph: Graph, weights: files.PathLike, partial: bool) -> Weights:
     require_file(weights)
     if not is_pt(weights):
         return WeightsFile(weights).read(graph, partial)
-    model = read_pt(weights)
-    if model.graph.stored() != graph.stored():
-        raise DarknetError(f"{weights} holds another network than {graph.cfg.origin}.")
-    model.graph = graph
-    return model
+    loaded = read_pt(weights, graph)
+    if loaded.graph.stored() != graph.stored():
+        raise DarknetError(f"{weights} holds another network than {graph.origin}.")
+    return replace(loaded, graph=with_levels(graph, graph.net.levels or loaded.graph.net.levels))
 
 
 def read_names(path: files.PathLike) -> list[str]:
+    """The class names in a file, one to a line."""
     return [name for _, name in files.filled_lines(files.read_text(path))]
 
 
 def checked_names(names: Names, graph: Graph) -> list[str]:
+    """The names, if there is one for each of the graph's classes."""
+    origin = "The list"
     if isinstance(names, str | os.PathLike):
-        origin, listed = str(names), read_names(names)
-    else:
-        origin, listed = "The list", [str(name) for name in names]
+        origin = str(names)
+        names = read_names(names)
+    listed = [str(name) for name in names]
     if len(listed) != graph.classes:
         raise DarknetError(
-            f"{origin} has {len(listed)} names, but {graph.cfg.origin} has {graph.classes} classes."
+            f"{origin} has {len(listed)} names, but {graph.origin} has {graph.classes} classes."
         )
     return listed
 
@@ -131,7 +140,3 @@ def find_names(
         log.info("These are official weights, so the class names are COCO's.")
         return list(COCO_NAMES)
     return None
-
-
-def numbered_names(classes: int) -> list[str]:
-    return [f"class_{number}" for number in range(classes)]

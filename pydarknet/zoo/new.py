@@ -1,73 +1,109 @@
-"""`new`: a cfg from a base, a user's options and, if given, their data."""
+"""`new`: a cfg from a base and a user's options. Its header remembers the base."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from pydarknet.errors import DarknetError
 from pydarknet.model import editing
-from pydarknet.model.editing import Anchors
-from pydarknet.model.graph import Graph, SizeLike
+from pydarknet.model.cfg import NET, Cfg
+from pydarknet.model.graph import Anchors, Graph, SizeLike
+from pydarknet.model.layers.heads import OVERLAPS, Yolo
+from pydarknet.model.levels import LevelsLike
 from pydarknet.util import files
-from pydarknet.zoo import custom
+from pydarknet.util.locating import Locator
+from pydarknet.zoo.architecture import Architecture, interpolate
 from pydarknet.zoo.loading import is_stock_name, load_graph
+from pydarknet.zoo.stock import STOCK
+
+_BASE = re.compile(r"^# pydarknet base: (.+?)\s*$", re.MULTILINE)
+_NEEDS = "# This model needs pydarknet: it has sections or keys that C Darknet lacks.\n"
 
 
 def new_cfg(
     base: files.PathLike,
-    architecture: custom.Architecture | None = None,
+    architecture: Architecture | None = None,
     *,
     classes: int | None = None,
     size: SizeLike | None = None,
     channels: int | None = None,
+    levels: LevelsLike | None = None,
     anchors: int | Anchors | None = None,
     masks: Sequence[int] | None = None,
-    data: files.PathLike | None = None,
+    fit_anchors: Callable[[Graph, int], Anchors] | None = None,
     box_loss: str | None = None,
     class_loss: bool = True,
 ) -> str:
-    """The text of the cfg. `anchors` is their sizes, or how many to fit or interpolate."""
+    """The text of the cfg.
+
+    `anchors` is their sizes, or how many there are to be. Then `fit_anchors` finds them, or else
+    they are interpolated from the base's.
+    """
     graph = load_graph(base)
     if architecture and architecture.changes():
-        graph = Graph(architecture.build(str(base) if is_stock_name(base) else f"the file {base}"))
+        name = str(base) if is_stock_name(base) else f"the file {base}"
+        graph = Graph(architecture.build(name))
     graph = graph.resized(size)
+    graph = editing.with_levels(graph, levels)
     if channels:
-        graph = Graph(graph.cfg.edited({-1: {"channels": channels}}))
-    if data is not None:
-        classes = _classes_of(data, classes)
+        graph = graph.edited({NET: {"channels": channels}})
     if classes:
-        graph = Graph(editing.with_advised_length(Graph(editing.with_classes(graph, classes))))
-    if anchors or masks or data:
-        graph = Graph(editing.with_anchors(graph, _anchors(graph, anchors, masks, data), masks))
+        graph = editing.with_classes(graph, classes)
+        graph = editing.with_advised_length(graph)
+    if anchors or masks or fit_anchors:
+        if not isinstance(anchors, Sequence):
+            count = anchors or sum(masks or graph.anchors_per_head)
+            editing.deal_anchors(count, len(graph.heads), masks)  # Refuses before the slow part.
+            anchors = (
+                fit_anchors(graph, count) if fit_anchors else interpolate(graph.anchors, count)
+            )
+        graph = editing.with_anchors(graph, anchors, masks)
     if box_loss:
-        graph = Graph(custom.with_box_loss(graph, box_loss))
+        graph = _with_box_loss(graph, box_loss)
     if not class_loss:
-        graph = Graph(custom.without_class_loss(graph))
-    return custom.with_header(graph, str(base))
+        graph = _without_class_loss(graph)
+    return _with_header(graph, str(base))
 
 
-def _classes_of(data: files.PathLike, asked: int | None) -> int:
-    from pydarknet.data.datafile import DataFile
-
-    classes = DataFile(data).classes() or asked
-    if classes is None:
-        raise DarknetError(f"{data} has no `classes` or `names` line.")
-    if asked not in (None, classes):
-        raise DarknetError(f"{data} has {classes} classes, not the {asked} of --classes.")
-    return classes
+def base_of(cfg: Cfg) -> str | Path | None:
+    """The stock name or the cfg file that `new` started from, if that is still there."""
+    match = _BASE.search(cfg.text)
+    if match is None:
+        return None
+    return match[1] if match[1] in STOCK else Locator(Path(cfg.origin)).find(match[1], line=1)
 
 
-def _anchors(
-    graph: Graph,
-    given: int | Anchors | None,
-    masks: Sequence[int] | None,
-    data: files.PathLike | None,
-) -> Anchors:
-    if isinstance(given, Sequence):
-        return given
-    count = given or sum(masks or graph.anchors_per_head)
-    editing.deal_anchors(count, len(graph.heads), masks)
-    if data is None:
-        return custom.interpolate(graph.anchors, count)
-    from pydarknet.data.anchors import cluster, training_extents
-    from pydarknet.data.datafile import DataFile
+def _with_box_loss(graph: Graph, kind: str) -> Graph:
+    """Overlap gradients are about ten times those of mse, so the weight changes with the kind."""
+    changes: dict[int, dict[str, object]] = {}
+    for head in _yolo_heads(graph):
+        changes[head.index] = {"iou_loss": kind}
+        if (kind in OVERLAPS) != (head.iou_loss in OVERLAPS):
+            changes[head.index]["iou_normalizer"] = 0.07 if kind in OVERLAPS else 0.75
+    return graph.edited(changes)
 
-    return cluster(training_extents(DataFile(data), graph.size, graph.net.letter_box), count)
+
+def _without_class_loss(graph: Graph) -> Graph:
+    if graph.classes != 1:
+        raise DarknetError(
+            f"--no-class-loss is for one class, not {graph.classes}: add --classes 1."
+        )
+    return graph.edited({head.index: {"class_loss": 0} for head in _yolo_heads(graph)})
+
+
+def _yolo_heads(graph: Graph) -> list[Yolo]:
+    heads = []
+    for head in graph.heads:
+        if not isinstance(head, Yolo):
+            raise head.error(f"the loss options are for [yolo] heads, not [{head.kind}].")
+        heads.append(head)
+    return heads
+
+
+def _with_header(graph: Graph, base: str) -> str:
+    """The cfg's text under lines that name its base, and say if it needs pydarknet."""
+    text = graph.cfg.text.replace(_NEEDS, "")
+    needs = _NEEDS if graph.needs_pydarknet else ""
+    if _BASE.search(text):
+        return needs + text
+    return f"# pydarknet base: {' '.join(base.splitlines())}\n{needs}\n{text}"

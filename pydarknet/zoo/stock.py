@@ -80,6 +80,7 @@ _V7_HEAD = {
     "max_delta": 2,
     "nms_kind": "diounms",
 }
+_V7_TINY = replace(_V3, net=_LONG, head=_V7_HEAD)
 
 DESIGNS = {
     "yolov3": _V3,
@@ -93,8 +94,8 @@ STOCK = (*DESIGNS, "yolov7-tiny")
 
 
 def stock_cfg(name: str) -> Cfg:
-    elan = replace(_V3, net=_LONG, head=_V7_HEAD)
-    builder = Builder(DESIGNS[name]) if name in DESIGNS else ElanBuilder(elan)
+    """The cfg of one of the published models."""
+    builder = Builder(DESIGNS[name]) if name in DESIGNS else ElanBuilder(_V7_TINY)
     return Cfg(builder.text(), name)
 
 

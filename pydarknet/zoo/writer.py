@@ -13,17 +13,22 @@ class Map(NamedTuple):
 
 
 def section_text(kind: str, values: dict[str, object]) -> str:
+    """A section as a cfg spells it. `from_` stands for the key `from`."""
     lines = (f"{key.rstrip('_')}={format_value(value)}\n" for key, value in values.items())
     return f"[{kind}]\n{''.join(lines)}"
 
 
 class Writer:
+    """Each method adds sections, and returns the map that they make."""
+
     def __init__(self, activation: str = "leaky", cbn: bool = False) -> None:
-        self.activation, self.cbn = activation, cbn
+        self.activation = activation
+        self.cbn = cbn
         self.paragraphs: list[str] = []
         self.count = 0
 
     def heading(self, title: str) -> None:
+        """A comment that starts a part of the network."""
         self.paragraphs.append(f"### {title}\n")
 
     def add(self, kind: str, x: Map, channels: int | None = None, /, **values: object) -> Map:
@@ -42,12 +47,13 @@ class Writer:
         return x.layer - self.count if self.count - x.layer < 12 else x.layer
 
     def route(self, *maps: Map, **split: int) -> Map:
+        """Join maps. `split` holds `groups` and `group_id`."""
         channels = sum(x.channels for x in maps) // split.get("groups", 1)
         return self._emit("route", channels, {"layers": list(map(self.reference, maps)), **split})
 
     def conv(self, x: Map, filters: int, size: int, stride: int = 1, **extra: object) -> Map:
         """Convolution, batch norm and the current activation."""
-        norm = {"batch_normalize": 1, **({"cbn": 1} if self.cbn else {})}
+        norm = {"batch_normalize": 1, "cbn": 1} if self.cbn else {"batch_normalize": 1}
         shape = {"filters": filters, "size": size, "stride": stride, "pad": 1, **extra}
         return self.add("convolutional", x, filters, **norm, **shape, activation=self.activation)
 
@@ -57,14 +63,18 @@ class Writer:
         return self.add("convolutional", x, filters, **shape, activation=activation)
 
     def shortcut(self, x: Map, *others: Map, activation: str = "linear") -> Map:
+        """Add maps."""
         sources = list(map(self.reference, others))
         return self.add("shortcut", x, from_=sources, activation=activation)
 
     def gate(self, kind: str, gate: Map, x: Map, **extra: int) -> Map:
+        """Multiply `x` by a gate, through `sam` or `scale_channels`."""
         return self.add(kind, gate, x.channels, from_=self.reference(x), **extra)
 
     def maxpool(self, x: Map, size: int = 2, stride: int = 2) -> Map:
+        """By default, halve the resolution."""
         return self.add("maxpool", x, size=size, stride=stride)
 
     def upsample(self, x: Map) -> Map:
+        """Double the resolution."""
         return self.add("upsample", x, stride=2)

@@ -19,10 +19,8 @@ def opencv(shared):
 
 
 def test_layer_names(tiny):
-    net, expected = (
-        dnn.readNetFromDarknet(*tiny),
-        json.loads((REFERENCE / "opencv/yolov4-tiny.json").read_text()),
-    )
+    net = dnn.readNetFromDarknet(*tiny)
+    expected = json.loads((REFERENCE / "opencv/yolov4-tiny.json").read_text())
     assert net.getLayerNames() == tuple(expected["layer_names"])
     assert net.getUnconnectedOutLayersNames() == tuple(expected["unconnected_out_layers_names"])
     assert net.getUnconnectedOutLayers().tolist() == expected["unconnected_out_layers"]
@@ -34,14 +32,13 @@ def test_layer_names(tiny):
 
 
 def test_forward(tiny, dog, opencv):
-    net, photos = (
-        dnn.readNetFromDarknet(*tiny),
-        [cv2.imread(str(dog.with_stem(n))) for n in ("dog", "person")],
-    )
+    net = dnn.readNetFromDarknet(*tiny)
+    photos = [cv2.imread(str(dog.with_stem(n))) for n in ("dog", "person")]
     for kind, images, size in [("single", photos[:1], (416, 416)), ("batch", photos, (320, 256))]:
         net.setInput(dnn.blobFromImages(images, 1 / 255, size, swapRB=True))
         names = net.getUnconnectedOutLayersNames()
-        for name, output in zip(names, outputs := net.forward(names), strict=True):
+        outputs = net.forward(names)
+        for name, output in zip(names, outputs, strict=True):
             np.testing.assert_allclose(
                 output, opencv[f"{kind}_{name}"], atol=1e-4, rtol=0, strict=True
             )
@@ -61,7 +58,8 @@ def test_detection_model(tiny, dog, opencv):
 
 def test_ways_to_read(shapes):
     cfg, weights = map(str, shapes)
-    text, data = np.fromfile(cfg, np.uint8), Path(weights).read_bytes()
+    text = np.fromfile(cfg, np.uint8)
+    data = Path(weights).read_bytes()
     nets = [
         dnn.readNet(cfg, weights),
         dnn.readNet(weights, config=cfg),
@@ -97,7 +95,8 @@ def test_install_leaves_other_formats_to_opencv(shapes, cli, monkeypatch):
 def test_darknet_py_script(tiny, shared, dog, capsys):
     network, names, colors = darknet.load_network(tiny[0], shared / "data/coco/coco.data", tiny[1])
     assert (darknet.network_width(network), darknet.network_height(network)) == (416, 416)
-    pixels, image = cv2.imread(str(dog))[..., ::-1].copy(), darknet.make_image(768, 576, 3)
+    pixels = cv2.imread(str(dog))[..., ::-1].copy()
+    image = darknet.make_image(768, 576, 3)
     darknet.copy_image_from_bytes(image, pixels.tobytes())
     found = darknet.detect_image(network, names, image, thresh=0.5)
     darknet.free_image(image)

@@ -6,9 +6,15 @@ import numpy as np
 import pytest
 from conftest import graph_of
 
-from pydarknet.data.augment import Augmenter, Scene
+from pydarknet.data.augment import Augmenter, Source
+from pydarknet.data.image_cache import Decoded
 
 SIZE = 160, 96
+
+
+def source_of(pixels, label):
+    mean_colour = pixels.mean((0, 1)).round().astype(np.uint8)
+    return Source(pixels.shape[1::-1], np.array([label]), lambda _: Decoded(pixels, 1, mean_colour))
 
 
 def scenes(net, head="", count=60, channels=3):
@@ -18,18 +24,22 @@ def scenes(net, head="", count=60, channels=3):
         f"width=32 height=32 channels={channels} {net}",
     )
     for seed in range(count):
-        random, levels = np.random.default_rng(seed), itertools.count(250, -30)
+        random = np.random.default_rng(seed)
+        levels = itertools.count(250, -30)
 
         def pick(random=random, levels=levels):
             width, height = random.integers(200, 400, 2)
             left, top, wide, tall = (
                 random.uniform([0, 0, 0.2, 0.2], [0.6, 0.6, 0.4, 0.4]) * ([width, height] * 2)
             ).astype(int)
-            pixels, level = np.zeros((height, width, channels), np.uint8), next(levels)
+            pixels = np.zeros((height, width, channels), np.uint8)
+            level = next(levels)
             pixels[top : top + tall, left : left + wide] = level
-            return Scene(pixels, np.array([[left, top, left + wide, top + tall, level]], float))
+            box = np.divide([left + wide / 2, top + tall / 2, wide, tall], [width, height] * 2)
+            return source_of(pixels, [level, *box])
 
-        yield Augmenter(graph, SIZE, pick, random).scene()
+        scene = Augmenter(graph, SIZE, pick, random).scene()
+        yield scene.pixels, np.column_stack([scene.boxes, scene.class_ids])
 
 
 def covered(box, growth):
@@ -88,10 +98,13 @@ def test_cutmix_keeps_boxes_that_mostly_show():
     assert pasted > 10 and dropped > 10
 
 
-def test_flip_and_max():
-    assert max(len(boxes) for _, boxes in scenes("mosaic=1", "max=1")) == 1
+def test_max_drops_no_box():
+    assert max(len(boxes) for _, boxes in scenes("mosaic=1", "max=1")) >= 3
+
+
+def test_flip():
     picture = np.zeros((96, 160, 3), np.uint8)
-    source = Scene.labelled(picture, np.float32([[0, 0.25, 0.5, 0.125, 0.25]]))
+    source = source_of(picture, [0, 0.25, 0.5, 0.125, 0.25])
     graph = graph_of("[conv] filters=6 [yolo] classes=1 anchors=8,8 jitter=0")
     rows = {
         tuple(Augmenter(graph, SIZE, lambda: source, np.random.default_rng(s)).scene().labels()[0])

@@ -9,7 +9,6 @@ import pytest
 from conftest import RESAVED, SHAPES, SHAPES_PICTURE
 
 from pydarknet import DarknetError
-from pydarknet.data.datafile import DataFile
 from pydarknet.data.dataset import Dataset
 
 FILES = {
@@ -31,8 +30,8 @@ def lay_out(changes=None, image=IMAGE):
 
 
 def read():
-    data = DataFile(DATA)
-    return data.names(), Dataset.read(data.file("valid"), data.classes()).samples
+    dataset = Dataset(DATA)
+    return dataset.names, dataset.samples("valid")
 
 
 def assert_clean():
@@ -97,7 +96,7 @@ def test_where_labels_are(image, labels):
         ({"sét 1/labels/a.b.txt": ""}, "label one image differently"),
         ({IMAGE: SHAPES_PICTURE.read_bytes()[:4000]}, r"a\.b\.JPG: .*truncated"),
         ({"my list.txt": "other.jpg"}, r"my\.data:2: my list\.txt could be .* or .*sét 1"),
-        ({NAMES: "one"}, "1 names, but .* classes = 2"),
+        ({NAMES: "one"}, "class 1 is out of range"),
         ({NAMES: "caf\xe9\nb".encode("cp1252")}, r"my\.names:1: this is not UTF-8"),
         ({DATA: "train = my list.txt"}, "no `valid"),
     ],
@@ -120,7 +119,7 @@ def test_carries_on_and_says_so_once(caplog):
     for name in "bcd":
         shutil.copy(IMAGE, f"{name}.jpg")
     assert [len(sample.labels) for sample in read()[1]] == [2, 0, 0, 0]
-    background, dropped = caplog.messages
+    dropped, background = caplog.messages
     assert "background: 2" in background and "dropped: 2" in dropped
 
 

@@ -10,16 +10,20 @@ from conftest import REFERENCE, SHAPES
 from PIL import Image
 
 from pydarknet import Detections, Detector, evaluate
-from pydarknet.evaluation.coco import CocoTally
+from pydarknet.data.samples import Sample
+from pydarknet.evaluation.coco_metrics import annotations_of, coco_metrics
 from pydarknet.evaluation.tally import Tally
-from pydarknet.inference import predictor
+from pydarknet.runtime.cpu.cpu_backend import CpuBackend
 
 TRUTH = np.float32([[0, 0.2, 0.2, 0.2, 0.2], [0, 0.7, 0.7, 0.2, 0.2]])
-FIRST, SECOND, NEITHER = [10, 10, 30, 30], [60, 60, 80, 80], [40, 0, 50, 10]
+FIRST = [10, 10, 30, 30]
+SECOND = [60, 60, 80, 80]
+NEITHER = [40, 0, 50, 10]
 
 
 def found(*boxes, classes=None):
-    scores, ids = np.linspace(0.9, 0.3, len(boxes)), np.array(classes or [0] * len(boxes), int)
+    scores = np.linspace(0.9, 0.3, len(boxes))
+    ids = np.array(classes or [0] * len(boxes), int)
     return Detections(np.float32(boxes).reshape(-1, 4), scores, ids, ["a", "b"], (100, 100))
 
 
@@ -33,7 +37,7 @@ def reference_case(number, shared):
     case = json.loads((REFERENCE / "map.json").read_text())[number]
     model = [shared / f"models/{case['model']}.{kind}" for kind in ("cfg", "weights")]
     return case, evaluate(
-        shared / "data/coco/coco.data", *model, iou=case["iou"], points=case["points"]
+        shared / "data/coco/coco.data", *model, iou=case["iou"], points=case["points"], device="cpu"
     )
 
 
@@ -47,16 +51,16 @@ def test_darknets_map(number, shared):
 @pytest.mark.parametrize("number", range(5))
 def test_every_figure_is_darknets_given_its_resize_bug(number, shared, monkeypatch):
     """Darknet blackens the last row for some heights, which moves a few borderline boxes."""
-    correct = predictor.network_input
+    correct = CpuBackend.resize
 
-    def buggy(images, *rest):
-        batch = correct(images, *rest)
+    def buggy(backend, images, fits):
+        batch = correct(backend, images, fits)
         for image, pixels in zip(batch, images, strict=True):
             last = np.float32(image.shape[1] - 1)
             image[:, -1] *= float(1 - last * (np.float32(len(pixels) - 1) / last) % 1)
         return batch
 
-    monkeypatch.setattr(predictor, "network_input", buggy)
+    monkeypatch.setattr(CpuBackend, "resize", buggy)
     case, report = reference_case(number, shared)
     assert [each.ap for each in report.classes] == pytest.approx(case["ap"], abs=0.001)
     assert (report.tp, report.fp) == (case["tp"], case["fp"])
@@ -103,9 +107,12 @@ def test_confusion():
 
 
 def test_coco_metrics():
-    tally = CocoTally(["a", "b"])
-    tally.add(found(FIRST, [60, 60, 80, 72.4]), TRUTH)  # The second has an IoU of 0.62.
-    figures = tally.report()
+    truth = annotations_of([Sample(Path("a.jpg"), TRUTH, size=(100, 100))], [7], [1, 2])
+    results = [
+        {"image_id": 7, "category_id": 1, "bbox": [10, 10, 20, 20], "score": 0.9},
+        {"image_id": 7, "category_id": 1, "bbox": [60, 60, 20, 12.4], "score": 0.3},  # IoU 0.62
+    ]
+    figures = coco_metrics(truth, results, [7], [1, 2])
     assert figures["ap50"] == pytest.approx(1) and figures["ap75"] == pytest.approx(51 / 101)
     assert figures["ap"] == figures["ap_small"] == pytest.approx(0.3 + 0.7 * 51 / 101)
     assert figures["ap_large"] == -1
@@ -131,9 +138,19 @@ def test_a_detector_keeps_its_threshold(shapes_data):
     assert detector.thresh == 0.9
 
 
-def test_classes_in_another_order(cli, shapes_data):
+def test_classes_in_another_order(shapes_data):
+    before = evaluate(shapes_data, SHAPES)
     Path("set/shapes.names").write_text("circle\ntriangle\nsquare")
-    assert "class 1 is triangle in the data" in cli("map", shapes_data, SHAPES, status=1).err
+    for path in Path("set/valid").glob("*.txt"):
+        labels = np.loadtxt(path, ndmin=2)
+        labels[:, 0] = np.take([0, 2, 1], labels[:, 0].astype(int))
+        np.savetxt(path, labels)
+    after = evaluate(shapes_data, SHAPES)
+    assert [each.name for each in after.classes] == ["circle", "triangle", "square"]
+    assert {x.name: x.figures() for x in after.classes} == {
+        x.name: x.figures() for x in before.classes
+    }
+    assert after.map == before.map > 0.95
 
 
 def test_results_for_the_coco_server(cli, tiny, dog):

@@ -14,7 +14,7 @@ from pydarknet.export.onnx import export_onnx
 from pydarknet.model.cfg import Cfg
 from pydarknet.model.graph import Graph
 from pydarknet.ops.decode import Decoder
-from pydarknet.zoo.custom import Architecture
+from pydarknet.zoo.architecture import Architecture
 from pydarknet.zoo.loading import load_graph
 from pydarknet.zoo.new import new_cfg
 

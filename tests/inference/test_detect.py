@@ -25,7 +25,7 @@ from conftest import (
 from PIL import Image
 
 from pydarknet import Classifier, DarknetError, Detector, Network
-from pydarknet.ops.boxes import nms
+from pydarknet.ops.nms import nms
 
 
 def assert_objects_match(ours, theirs, size):
@@ -70,7 +70,8 @@ def test_main_job(cli, tiny, dog):
     names = "--names", ROOT / "cfg/coco.names"
     printed = cli("detect", ROOT / "cfg/yolov4-tiny.cfg", tiny[1], dog, *names).out
     assert "dog      84%  left  137  top  206  right  318  bottom  538" in printed
-    drawn, original = cv2.imread("predictions/dog.jpg"), cv2.imread(str(dog))
+    drawn = cv2.imread("predictions/dog.jpg")
+    original = cv2.imread(str(dog))
     difference = cv2.absdiff(drawn, original).max(2)
     assert difference[300:500, 137].mean() > 40 > difference[300:400, 160:300].max()
 
@@ -78,7 +79,8 @@ def test_main_job(cli, tiny, dog):
 def plain_nms(boxes, scores, groups, limit, power):
     kept = []
     for i in np.argsort(-scores, kind="stable"):
-        a, b = boxes[i], boxes[[k for k in kept if groups[k] == groups[i]]]
+        a = boxes[i]
+        b = boxes[[k for k in kept if groups[k] == groups[i]]]
         shared = (np.minimum(a[2:], b[:, 2:]) - np.maximum(a[:2], b[:, :2])).clip(0).prod(1)
         measure = shared / ((a[2:] - a[:2]).prod() + (b[:, 2:] - b[:, :2]).prod(1) - shared)
         if power:
@@ -96,15 +98,18 @@ def plain_nms(boxes, scores, groups, limit, power):
 )
 def test_nms_is_greedy(count, limit, power, scale):
     random = np.random.default_rng(count)
-    corner, sides = random.uniform(-0.1, 1, (count, 2)), random.uniform(0.02, 0.4, (count, 2))
-    boxes, scores = np.float32(np.hstack([corner, corner + sides]) * scale), random.random(count)
+    corner = random.uniform(-0.1, 1, (count, 2))
+    sides = random.uniform(0.02, 0.4, (count, 2))
+    boxes = np.float32(np.hstack([corner, corner + sides]) * scale)
+    scores = random.random(count)
     groups = random.integers(0, 3, count)
     kept = nms(*map(torch.from_numpy, (boxes, scores, groups)), limit, power)
     assert kept.tolist() == plain_nms(boxes, scores, groups, limit, power)
 
 
 def test_one_picture_gives_one_result(detector):
-    expected, bgr = detector(SHAPES_PICTURE), cv2.imread(str(SHAPES_PICTURE))
+    expected = detector(SHAPES_PICTURE)
+    bgr = cv2.imread(str(SHAPES_PICTURE))
     assert len(expected) >= 3
     strided = np.repeat(bgr, 2, 1)[:, ::2]
     for image in (
@@ -211,7 +216,8 @@ def test_users_pictures_are_never_replaced(cli):
 def test_labels_are_replaced_only_on_request(cli, detector):
     command = "detect", SHAPES, SHAPES_PICTURE, "--no-save", "--save-labels", "labels"
     cli(*command)
-    found, rows = detector(SHAPES_PICTURE).clipped(), np.loadtxt("labels/shapes.txt")
+    found = detector(SHAPES_PICTURE).clipped()
+    rows = np.loadtxt("labels/shapes.txt")
     np.testing.assert_allclose(rows, np.c_[found.class_ids, found.relative], atol=1e-4)
     Path("labels/shapes.txt").write_text("0 .5 .5 .1 .1")
     assert "shapes.txt" in cli(*command, status=1).err
@@ -234,7 +240,8 @@ def test_classify(cli):
     Network.load("c.cfg").save("c.weights")
     Path("c.names").write_text("red\ngreen\nblue")
     picture = np.zeros((40, 200, 3), np.uint8)
-    picture[..., 0], picture[:, 70:130] = 255, (0, 0, 255)  # Only the centre is red.
+    picture[..., 0] = 255
+    picture[:, 70:130] = (0, 0, 255)  # Only the centre is red.
     cv2.imwrite("a.png", picture)
     best = Classifier.load("c.cfg", "c.weights")(picture)[0]
     assert best.name == "red" and best.score == pytest.approx(np.e / (np.e + 2))

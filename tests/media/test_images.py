@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import SHAPES, SHAPES_PICTURE
+from conftest import SHAPES, SHAPES_PICTURE, graph_of
 from PIL import Image
 
 from pydarknet import DarknetError, Detector
-from pydarknet.media.fitting import Fit, network_input
-from pydarknet.media.images import to_pixels, verify
-from pydarknet.runtime.cpu.modules import load_kernels
+from pydarknet.media.images import to_pixels
+from pydarknet.ops.resize import Fit
+from pydarknet.runtime.cpu.cpu_backend import CpuBackend
 
 BGR = np.random.default_rng(0).integers(0, 256, (20, 30, 3), np.uint8)
 GREY = BGR[..., :1].repeat(3, 2)
@@ -39,7 +39,6 @@ def test_formats(name, stored, expected):
     cv2.imwrite(name, stored)
     assert np.array_equal(to_pixels(name), expected)
     assert np.array_equal(to_pixels(Image.open(name)), expected)
-    assert verify(name) == (30, 20)
 
 
 def test_palette():
@@ -50,7 +49,8 @@ def test_palette():
 @pytest.mark.parametrize("orientation", range(1, 9))
 @pytest.mark.parametrize("suffix", ["jpg", "png", "tif"])
 def test_exif_orientation(orientation, suffix):
-    exif, name = Image.Exif(), f"a.{suffix}"
+    exif = Image.Exif()
+    name = f"a.{suffix}"
     exif[0x0112] = orientation
     Image.fromarray(BGR).save(name, exif=exif)
     stored = cv2.imread(name, cv2.IMREAD_UNCHANGED) if suffix == "jpg" else BGR[..., ::-1]
@@ -58,16 +58,15 @@ def test_exif_orientation(orientation, suffix):
     upright = np.flip(turned, [(), 1, (0, 1), 0][(orientation - 1) % 4])
     assert np.array_equal(to_pixels(name), upright)
     assert np.array_equal(to_pixels(Image.open(name)), upright)
-    assert verify(name) == upright.shape[1::-1]
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "bmp", "webp", "tif"])
-@pytest.mark.parametrize("read", [to_pixels, verify])
-def test_truncated(suffix, read):
+def test_truncated(suffix):
     data = cv2.imencode(f".{suffix}", cv2.imread(str(SHAPES_PICTURE)))[1].tobytes()
-    Path(name := f"cut.{suffix}").write_bytes(data[: len(data) * 3 // 4])
+    name = f"cut.{suffix}"
+    Path(name).write_bytes(data[: len(data) * 3 // 4])
     with pytest.raises(DarknetError, match=name):
-        read(name)
+        to_pixels(name)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 5000), (5000, 1)])
@@ -100,7 +99,8 @@ def test_resize_is_bilinear_with_corners_aligned(seed, fast):
     height, width, *size = random.integers(1, 300, 4).tolist()
     pixels = random.integers(0, 256, (height, width, [1, 3, 4][seed % 3]), np.uint8)
     fit = Fit.letterbox((width, height), tuple(size))
-    ours = network_input([pixels], [fit], torch.device("cpu"), load_kernels() if fast else None)
+    graph = graph_of("[empty]", f"width=9 height=9 channels={pixels.shape[2]}")
+    ours = CpuBackend(graph, {}, "fp32", compile=False, brief=not fast).resize([pixels], [fit])
     rgb = pixels[..., [2, 1, 0, 3][: pixels.shape[2]]] if pixels.shape[2] > 1 else pixels
     inner = F.interpolate(
         torch.tensor(rgb).permute(2, 0, 1)[None] / 255,

@@ -18,7 +18,8 @@ from pydarknet.media.video import Video
 
 
 def describe(path):
-    capture, frames = cv2.VideoCapture(str(path)), 0
+    capture = cv2.VideoCapture(str(path))
+    frames = 0
     while capture.grab():
         frames += 1
     return frames, round(capture.get(cv2.CAP_PROP_FPS), 2)
@@ -67,7 +68,7 @@ def test_live_source_drops_stale_frames(detector, monkeypatch):
 
 def test_password_stays_out_of_names():
     (video,) = expand("rtsp://admin:se@cret@127.0.0.1/live?token=secret")
-    assert isinstance(video, Video) and video.live and video.name == "rtsp://127.0.0.1/live"
+    assert isinstance(video, Video) and video.name == "rtsp://127.0.0.1/live"
 
 
 def test_ctrl_c_leaves_a_playable_video_and_valid_json():
@@ -87,7 +88,7 @@ def test_damaged_videos_are_named(cli):
     Path("cut.avi").write_bytes(data[: len(data) // 2])
     Path("text.mp4").write_text("hello")
     errors = cli("detect", SHAPES, "cut.avi", "text.mp4", "gone.mp4", "whole.avi", status=1).err
-    assert all(part in errors for part in ("cut.avi ends after", "text.mp4", "gone.mp4"))
+    assert all(part in errors for part in ("cut.avi is cut short", "text.mp4", "gone.mp4"))
     assert describe("predictions/whole.mp4")[0] == 40
 
 
@@ -95,7 +96,7 @@ def test_show(cli, monkeypatch):
     monkeypatch.setattr(cv2, "getBuildInformation", lambda: "  GUI:   NONE")
     assert "opencv-python" in cli("detect", SHAPES, SHAPES_PICTURE, "--show", status=1).err
     shown = []
-    monkeypatch.setattr(outputs, "window_obstacle", lambda: None)
+    monkeypatch.setattr(outputs, "why_no_window", lambda: None)
     monkeypatch.setattr(cv2, "imshow", lambda _, picture: shown.append(picture))
     monkeypatch.setattr(cv2, "waitKey", lambda _: ord("q") if len(shown) == 3 else -1)
     cli("detect", SHAPES, write_video("clip.mp4", 9), "--show", status=130)

@@ -17,7 +17,8 @@ def reading(graph):
 
 
 def load(tmp_path, data):
-    (path := tmp_path / "a.cfg").write_bytes(data if isinstance(data, bytes) else data.encode())
+    path = tmp_path / "a.cfg"
+    path.write_bytes(data if isinstance(data, bytes) else data.encode())
     return load_graph(path)
 
 

@@ -70,7 +70,8 @@ def test_dropblock_ramps_up_and_keeps_the_mean():
         "[dropout] dropblock=1 probability=0.5 dropblock_size_abs=4",
         "width=16 height=16 channels=64",
     )
-    network, x = Network(Weights(graph)), torch.ones(4, 64, 16, 16)
+    network = Network(Weights(graph))
+    x = torch.ones(4, 64, 16, 16)
     torch.manual_seed(0)
     for progress, side in [(0.425, 2), (1, 4)]:
         network.blocks[0].progress = progress

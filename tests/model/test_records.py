@@ -1,6 +1,7 @@
 """Every layer of every reference cfg, against what Darknet computed."""
 
 import filecmp
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -36,12 +37,12 @@ def test_record(cfg, synth, recorded, caplog, cli, tmp_path):
     for index, (output, expected) in enumerate(zip(outputs, record["layers"], strict=True)):
         assert_matches(synth, output, expected, index)
 
-    model = network.weights()
-    model.graph = model.graph.resized(record["input"][:0:-1])
+    model = replace(network.weights(), graph=network.graph.resized(record["input"][:0:-1]))
     for index, output in zip(network.results, Engine(model, "cpu")(images), strict=True):
         assert_matches(synth, output, record["layers"][index], index)
 
-    network.save(copy := tmp_path / "copy.weights")
+    copy = tmp_path / "copy.weights"
+    network.save(copy)
     is_same = filecmp.cmp(weights, copy, shallow=False)
     copy.unlink()
     assert is_same
@@ -53,7 +54,8 @@ def test_record(cfg, synth, recorded, caplog, cli, tmp_path):
 def test_cfgs_that_darknet_gets_wrong_run(cfg, shared):
     network = Network.load(cfg, size=64)
     with torch.no_grad():
-        outputs = network.outputs(images := torch.rand(1, 3, 64, 64))
+        images = torch.rand(1, 3, 64, 64)
+        outputs = network.outputs(images)
     assert [x.numel() for x in outputs] == [x.shape.volume for x in network.graph.layers]
     assert outputs[network.results[0]].sum().item() == pytest.approx(1)
     (fast,) = Engine(network.weights(), "cpu")(images)
@@ -69,7 +71,8 @@ def meaning(layer):
 
 @pytest.mark.parametrize("name", STOCK)
 def test_builder_equals_official_cfg(name, shared):
-    ours, official = Graph(stock_cfg(name)), load_graph(REFERENCE / f"official/{name}.cfg")
+    ours = Graph(stock_cfg(name))
+    official = load_graph(REFERENCE / f"official/{name}.cfg")
     for a, b in zip(ours.layers, official.layers, strict=True):
         assert meaning(a) == meaning(b), f"layer {a.index}"
     for key in ours.net.declared().keys() - {"batch", "subdivisions"}:
@@ -86,20 +89,3 @@ def test_shipped_cfg_is_what_new_writes(name, cli, tmp_path):
 def test_coco_names(shared):
     official = (shared / "data/coco/coco.names").read_text().splitlines()
     assert list(COCO_NAMES) == (ROOT / "cfg/coco.names").read_text().splitlines() == official
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("name", SHIPPED)
-def test_record_on_gpu(name, synth, recorded):
-    cfg = REFERENCE / f"official/{name}.cfg"
-    record, weights = recorded(cfg)
-    network = Network.load(cfg, weights)
-    engine, images = (
-        Engine(network.weights(), "cuda"),
-        torch.from_numpy(synth.network_input(record)),
-    )
-    outputs = engine(images)
-    engine(torch.zeros_like(images))  # A replay must not touch earlier results.
-    for index, output in zip(network.results, outputs, strict=True):
-        assert_matches(synth, output, record["layers"][index], index)

@@ -11,7 +11,9 @@ import torch
 from conftest import ROOT, SHAPES, SHAPES_PICTURE, cfg_text, graph_of
 
 from pydarknet import DarknetError, Detector, Network
-from pydarknet.model.weights import WeightsFile, read_pt
+from pydarknet.model import formats
+from pydarknet.model.formats.darknet_weights import WeightsFile
+from pydarknet.model.formats.pt import read_pt
 
 IMPOSTORS = {
     "an HTML page": b"<!DOCTYPE html><html>Not found</html>",
@@ -108,7 +110,7 @@ def test_swapped(cli, shapes):
 def test_values_that_are_not_finite(shapes, value):
     model = Network.load(*shapes).weights()
     model.tensors["2.conv.weight"].flat[5] = model.tensors["4.conv.weight"].flat[0] = value
-    model.save("bad.weights")
+    formats.save(model, "bad.weights")
     with pytest.raises(DarknetError, match="first in layer 2"):
         Network.load(shapes[0], "bad.weights")
 
@@ -150,5 +152,5 @@ def test_model_of_format_1_opens_whole():
         (0, 2, 5),
     )
     assert np.shape(model.ranges[1]) == (2, 16)
-    model.save("model.weights")
+    formats.save(model, "model.weights")
     assert filecmp.cmp("model.weights", ROOT / "tests/fixtures/model-v1.weights", shallow=False)

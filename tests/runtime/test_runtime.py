@@ -11,20 +11,19 @@ from conftest import SHAPES, SHAPES_PICTURE, assert_same, graph_of, random_netwo
 
 from pydarknet import DarknetError, Detector, Network, evaluate
 from pydarknet.runtime import devices
-from pydarknet.runtime.cpu import modules as cpu
-from pydarknet.runtime.cpu import onednn, selection
+from pydarknet.runtime.cpu import cpu_backend, onednn, selection
 from pydarknet.runtime.cpu.chain import Chain
+from pydarknet.runtime.cpu.kernels import MISH, SWISH, load_kernels
 from pydarknet.runtime.engine import Engine
 from pydarknet.runtime.portable import fold
+from pydarknet.util import files
 
 CPU = torch.device("cpu")
-needs_kernels = pytest.mark.skipif(
-    not (onednn.available() and cpu.load_kernels()), reason="needs oneDNN and Numba's OpenMP"
-)
+needs_kernels = pytest.mark.usefixtures("kernels")
 
 
 def require(precision):
-    if reason := devices.obstacle(precision, CPU):
+    if reason := devices.why_unavailable(precision, CPU):
         pytest.skip(reason)
 
 
@@ -43,17 +42,19 @@ def test_each_way_to_convolve(way, dtype, seed, threads):
     if way == "pointwise":
         keys = "size=1"
     elif way == "depthwise":
-        keys, filters = f"size={seed % 4 * 2 + 1} stride={seed % 3 + 1} groups={channels}", channels
+        keys = f"size={seed % 4 * 2 + 1} stride={seed % 3 + 1} groups={channels}"
+        filters = channels
     elif way != "direct":
         channels, filters = (16 * random.integers(1, 7, 2)).tolist()
     activation = ["leaky", "mish", "swish", "linear", "relu"][seed % 5]
     layer = f"[conv] filters={filters} {keys} pad=1 batch_normalize=1 activation={activation}"
     network = random_network(graph_of(layer, f"width={width} height={height} channels={channels}"))
     block = network.blocks[0]
-    if way not in selection._applicable(block.layer, dtype):
+    if not selection.ALGORITHMS[way].accepts(block.layer, dtype):
         assert way in ("winograd4", "streamed2", "streamed4") and dtype == torch.bfloat16
-        return
-    conv = selection.ALGORITHMS[way](block.layer, *fold(block), dtype, cpu.load_kernels())
+        pytest.skip("this algorithm is for fp32")
+    weight, bias = fold(block.layer, network.weights().tensors)
+    conv = selection.ALGORITHMS[way](block.layer, weight, bias, dtype, load_kernels())
     x = (3 * torch.randn(seed % 3 + 1, channels, height, width)).to(dtype)
     expected = block(x.float())
     residual = torch.randn_like(expected).to(dtype) if seed % 2 else None
@@ -65,7 +66,7 @@ def test_each_way_to_convolve(way, dtype, seed, threads):
 @needs_kernels
 def test_kernels_for_avx2():
     older = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
-    check = "from pydarknet.runtime.cpu import kernels; print(kernels.BLOCK)"
+    check = "from pydarknet.runtime.cpu.kernels import library; print(library.BLOCK)"
     assert run_python("-c", check, env=os.environ | older).stdout == "6\n"
     ways = f"{__file__}::test_each_way_to_convolve"
     run_python("-m", "pytest", ways, "-k", "fp32", env=os.environ | older)
@@ -74,8 +75,9 @@ def test_kernels_for_avx2():
 @needs_kernels
 def test_activations_hold_at_extremes():
     x = torch.tensor([-1e20, -200, -30, -5, -1e-8, 0, 1e-8, 1, 5, 19, 21, 50, 200, 1e6, 1e12, 1e30])
-    for code, function in {-1: torch.nn.functional.mish, -2: torch.nn.functional.silu}.items():
-        cpu.load_kernels().activate(16, code, 0, out := x.clone())
+    for code, function in {MISH: torch.nn.functional.mish, SWISH: torch.nn.functional.silu}.items():
+        out = x.clone()
+        load_kernels().activate(x=out, size=16, activation=code, residual=0)
         torch.testing.assert_close(out, function(x), rtol=1e-6, atol=1e-9)
 
 
@@ -90,7 +92,7 @@ def test_chains_replay_for_any_batch_size_and_caller(threads):
     layers = "[conv] filters=8 size=3 pad=1 " + unit * 3
     network = random_network(graph_of(layers, "width=13 height=9 channels=8"))
     engine = Engine(network.weights(), "cpu")
-    assert any(isinstance(block, Chain) for block in engine.wiring.blocks)
+    assert any(isinstance(block, Chain) for block in engine.modules.blocks)
     batches = [torch.randn(count, 8, height, 13) for count in (2, 1, 3) * 4 for height in (9, 12)]
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(engine, batches))
@@ -100,9 +102,9 @@ def test_chains_replay_for_any_batch_size_and_caller(threads):
 
 def test_portable_path(monkeypatch, detector):
     monkeypatch.setattr(onednn, "available", lambda: False)
-    monkeypatch.setattr(cpu, "_import_kernels", lambda: None)
+    monkeypatch.setattr(cpu_backend, "load_kernels", lambda: None)
     portable = Detector.load(SHAPES, device="cpu")
-    assert type(portable.engine.wiring.blocks[0]).__name__ == "PortableConv"
+    assert type(portable.engine.modules.blocks[0]).__name__ == "PortableConv"
     assert_same(portable(SHAPES_PICTURE), detector(SHAPES_PICTURE))
 
 
@@ -113,7 +115,8 @@ def test_callers_autocast_does_not_reach_the_weights():
 
 
 def test_the_original_is_untouched_and_independent():
-    network, images = Network.load(SHAPES).train(), torch.rand(1, 3, 128, 192)
+    network = Network.load(SHAPES).train()
+    images = torch.rand(1, 3, 128, 192)
     before = {key: value.clone() for key, value in network.state_dict().items()}
     engine = Engine(network.weights(), "cpu")
     (first,) = engine(images)
@@ -128,11 +131,11 @@ def test_the_original_is_untouched_and_independent():
 
 
 @needs_kernels
-def test_compile_measures_once(tmp_path, monkeypatch, detector):
+def test_compile_measures_once(monkeypatch, detector):
     assert_same(
         Detector.load(SHAPES, compile=True, device="cpu")(SHAPES_PICTURE), detector(SHAPES_PICTURE)
     )
-    (cache,) = (tmp_path / "cache").iterdir()
+    (cache,) = files.cache_folder().iterdir()
     assert json.loads(cache.read_text())
     monkeypatch.setattr(selection, "_fastest", None)
     assert_same(
@@ -168,11 +171,3 @@ def test_benchmark_command(cli):
     output = cli("benchmark", SHAPES, "--runs", 1, "--device", "cpu")
     *stages, total, _ = map(float, output.out.split("fp32")[1].split()[:5])
     assert sum(stages) == pytest.approx(total, abs=0.02) and "No fp16" in output.err
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize(("precision", "allowed"), [("fp32", 0.001), ("fp16", 0.003)])
-def test_accuracy_on_gpu(precision, allowed, shared, tiny):
-    report = evaluate(shared / "data/coco/coco.data", *tiny, precision=precision, device="cuda")
-    assert report.map == pytest.approx(0.4424, abs=allowed)

@@ -22,13 +22,11 @@ TRUTH = torch.tensor([[0, 0, 0.4, 0.6, 0.3, 0.2]])
 
 
 @pytest.mark.parametrize("cfg", references("loss/*.cfg"))
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_delta(cfg, device, shared):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
-    case, criterion = np.load(cfg.with_suffix(".npz")), Loss(Network.load(cfg))
+def test_delta(cfg, shared):
+    case = np.load(cfg.with_suffix(".npz"))
+    criterion = Loss(Network.load(cfg))
     head = torch.tensor(case["head"], requires_grad=True)
-    loss = criterion([head.to(device)], torch.tensor(case["truth"]))
+    loss = criterion([head], torch.tensor(case["truth"]))
     loss.backward()
     np.testing.assert_allclose(-head.grad * len(head), case["delta"], atol=1e-4, rtol=1e-3)
     assert loss.item() * len(head) == pytest.approx(case["cost"], rel=1e-3)
@@ -47,18 +45,17 @@ def test_loss_never_reads_a_value(cfg, shared):
 
 @pytest.mark.parametrize("cfg", references("steps/*.cfg"))
 def test_eight_updates(cfg, shared):
-    case, network = (
-        np.load(cfg.with_suffix(".npz")),
-        Network.load(cfg, cfg.with_suffix(".before.weights")),
-    )
-    images, truth = torch.tensor(case["pixels"]) / 255, torch.tensor(case["truth"])
+    case = np.load(cfg.with_suffix(".npz"))
+    network = Network.load(cfg, cfg.with_suffix(".before.weights"))
+    images = torch.tensor(case["pixels"]) / 255
+    truth = torch.tensor(case["truth"])
     images = images.permute(0, 3, 1, 2) if images.shape[3] == 3 else images
     batches = [
         (images[i : i + 2], truth[truth[:, 0] // 2 == i // 2] - torch.eye(6)[0] * i) for i in (0, 2)
     ]
-    stepper = TrainStep(network, ALONE)
+    step = TrainStep(network, ALONE)
     for n in range(1, 9):
-        stepper.step(n, batches)
+        step(n, batches)
     for key, expected in load_weights(cfg, cfg.with_suffix(".after.weights")).tensors.items():
         np.testing.assert_allclose(network.weights().tensors[key], expected, atol=1e-4, rtol=0)
 
@@ -105,10 +102,11 @@ def trained(layers, iterations, net="", mini_batches=1):
     network = random_network(
         graph_of(f"{layers} {HEAD}", f"width=32 height=32 channels=3 {recipe}")
     )
-    stepper, states = TrainStep(network, ALONE), [network.copy().weights().tensors]
+    step = TrainStep(network, ALONE)
+    states = [network.copy().weights().tensors]
     images = torch.rand(mini_batches, 2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
     for n in range(1, iterations + 1):
-        stepper.step(n, [(batch, TRUTH) for batch in images])
+        step(n, [(batch, TRUTH) for batch in images])
         states.append(network.copy().weights().tensors)
     return states
 
@@ -153,14 +151,12 @@ def test_adam_takes_a_first_step_of_the_rate():
 
 
 def test_moving_average_replaces_the_weights():
-    key, network = (
-        "0.conv.bias",
-        random_network(
-            graph_of(
-                HEAD,
-                "width=32 height=32 channels=3 max_batches=2004 ema_alpha=0.75 learning_rate=0",
-            )
-        ),
+    key = "0.conv.bias"
+    network = random_network(
+        graph_of(
+            HEAD,
+            "width=32 height=32 channels=3 max_batches=2004 ema_alpha=0.75 learning_rate=0",
+        )
     )
     updater = TrainStep(network, ALONE).optimizer
     for n, value in {1001: 100, 1002: 4, 1003: 8, 1004: 50}.items():
@@ -171,17 +167,19 @@ def test_moving_average_replaces_the_weights():
 
 def test_cmbn_follows_its_formula():
     torch.manual_seed(0)
-    norm, means, squares, rolling = CmBN(torch.nn.BatchNorm2d(3, momentum=0.01)), [], [], 0
+    norm = CmBN(torch.nn.BatchNorm2d(3, momentum=0.01))
+    means = []
+    squares = []
+    rolling = 0
     norm.weight.data.uniform_(0.5, 2)
     for k in range(3):
-        x, gradient = (k + torch.randn(2, 3, 4, 4)).requires_grad_(), torch.randn(2, 3, 4, 4)
+        x = (k + torch.randn(2, 3, 4, 4)).requires_grad_()
+        gradient = torch.randn(2, 3, 4, 4)
         means.append(x.detach().mean((0, 2, 3)))
         squares.append(x.detach().square().sum((0, 2, 3)) / 31)
         mean = torch.stack(means).mean(0)
-        inverse, rolling = (
-            (torch.stack(squares).mean(0) - mean**2 + 1e-5).rsqrt(),
-            0.99 * rolling + 0.01 * mean,
-        )
+        inverse = (torch.stack(squares).mean(0) - mean**2 + 1e-5).rsqrt()
+        rolling = 0.99 * rolling + 0.01 * mean
         out = norm(x)
         torch.testing.assert_close(
             out, (x - mean[:, None, None]) * (inverse * norm.weight)[:, None, None]

@@ -18,15 +18,15 @@ from conftest import ROOT, SHAPES, run_python
 from PIL import Image
 
 from pydarknet import DarknetError, Network, evaluate, train
-from pydarknet.data.datafile import DataFile
 from pydarknet.data.dataset import Dataset
 from pydarknet.data.loader import Batches, BatchRequest
-from pydarknet.model.weights import read_pt
+from pydarknet.data.training_set import Scenes
+from pydarknet.model.formats.pt import read_pt
 from pydarknet.runtime import devices
 from pydarknet.training import recipe
-from pydarknet.training.carry import carry_over
 from pydarknet.training.distributed import ProcessGroup
 from pydarknet.training.step import TrainStep
+from pydarknet.training.transfer import carry_over
 from pydarknet.zoo.loading import load_graph, load_weights
 
 SMALL = ROOT / "tests/fixtures/small.cfg"
@@ -51,7 +51,7 @@ def every(data, **periods):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_learns_from_scratch(shapes_data, precision):
-    if devices.obstacle(precision, devices.choose_device()):
+    if devices.why_unavailable(precision, devices.choose_device()):
         pytest.skip(f"needs {precision}")
     Path("a.cfg").write_text((ROOT / "examples/shapes.cfg").read_text().replace("0.003", "0.012"))
     shapes_data.write_text(shapes_data.read_text().replace("valid = valid", "valid = train"))
@@ -64,7 +64,7 @@ def test_learns_from_scratch(shapes_data, precision):
 
 def test_fp16_loss_scaling_leaves_the_update_as_it_is(shapes_data, monkeypatch):
     """On the CPU, where users are refused fp16, for want of a GPU."""
-    monkeypatch.setattr(devices, "obstacle", lambda *_: None)
+    monkeypatch.setattr(devices, "why_unavailable", lambda *_: None)
     cfg = variant(("max_batches=6", "max_batches=40"))
     full, half = (
         train(shapes_data, cfg, precision=p, backup=p, device="cpu").network
@@ -162,7 +162,8 @@ def test_killed_at_random_moments(shapes_data, extra):
     cfg = variant(
         ("max_batches=6", f"max_batches=150\n{extra}"), ("iou_loss", "random=1\niou_loss")
     )
-    unbroken, moments = train(shapes_data, cfg, backup="whole", device="cpu"), random.Random(extra)
+    unbroken = train(shapes_data, cfg, backup="whole", device="cpu")
+    moments = random.Random(extra)
     for _ in range(3):
         process = start(shapes_data, cfg, "--resume")
         wait_for(process, "Training on")
@@ -188,10 +189,10 @@ def test_checkpoint_of_format_1_resumes(shapes_data):
     os.mkdir("backup")
     shutil.copy(ROOT / "tests/fixtures/checkpoint-v1.pt", "backup/small_last.pt")
     saved = read_pt("backup/small_last.pt")
-    stepper = TrainStep(Network(saved), ProcessGroup(CPU))
-    stepper.optimizer.restore(saved.training["update"])
-    torch.testing.assert_close(stepper.optimizer.state(), saved.training["update"])
-    assert len(stepper.optimizer.state()["optimizer"]["0.conv.weight"]["momentum_buffer"]) == 16
+    step = TrainStep(Network(saved), ProcessGroup(CPU))
+    step.optimizer.restore(saved.training["update"])
+    torch.testing.assert_close(step.optimizer.state(), saved.training["update"])
+    assert len(step.optimizer.state()["optimizer"]["0.conv.weight"]["momentum_buffer"]) == 16
     train(shapes_data, SMALL, resume=True, iterations=8)
     state = read_pt("backup/small_last.pt").training
     assert (state["iteration"], state["overrides"]["seed"]) == (8, 3)
@@ -262,11 +263,11 @@ def test_effective_recipe(caplog):
 def test_memory(monkeypatch, caplog):
     graph = load_graph("yolov4")
     monkeypatch.setattr(recipe, "free_memory", lambda _: 16e9)
-    assert recipe.subdivisions_that_fit(graph, CPU, torch.float32) == 32
+    assert recipe.subdivisions_that_fit(graph, ProcessGroup(CPU), torch.float32) == 32
     assert "raising subdivisions to 32" in caplog.text
     monkeypatch.setattr(recipe, "free_memory", lambda _: 2e9)
     with pytest.raises(DarknetError, match="smaller --size"):
-        recipe.subdivisions_that_fit(graph, CPU, torch.float32)
+        recipe.subdivisions_that_fit(graph, ProcessGroup(CPU), torch.float32)
 
 
 def test_heads_keep_the_rows_that_still_fit(shapes_data):
@@ -295,18 +296,21 @@ def test_fine_tuning_with_an_unchanged_cfg(cli, shapes, shapes_data, start):
 
 def test_preview(cli, shapes_data):
     cli("train", shapes_data, SMALL, "--preview", "look")
-    assert len(os.listdir("look")) == 16 and not os.path.exists("backup")
+    assert len(os.listdir("look")) == 16 + 1 and not os.path.exists("backup")
 
 
 @pytest.mark.parametrize("name", ["yolov3", "yolov4"])
 def test_stock_cfgs_learn_on_blood_cells(name, shared, recorded):
-    data, cfg = shared / "data/bccd/bccd.data", ROOT / f"cfg/{name}.cfg"
+    data = shared / "data/bccd/bccd.data"
+    cfg = ROOT / f"cfg/{name}.cfg"
     _, weights = recorded(shared / f"reference/official/{name}.cfg")
     Path("a.data").write_text(f"classes = 3\ntrain = {data.with_name('train.txt')}")
     network = train("a.data", cfg, weights, iterations=2, batch=2, size=64, device="cpu").network
     shutil.rmtree("backup")
-    samples = Dataset.read(DataFile(data).file("valid"), 3).samples
-    images, truth = Batches(samples, network.graph)[BatchRequest(1, range(2), (96, 96))].to(CPU)
-    stepper = TrainStep(network, ProcessGroup(CPU))
-    losses = [sum(stepper.step(1, [(images, truth)])) for _ in range(12)]
+    samples = Dataset(data).samples("valid")
+    images, truth = Batches(Scenes(samples, network.graph))[BatchRequest(1, range(2), (96, 96))].to(
+        CPU
+    )
+    step = TrainStep(network, ProcessGroup(CPU))
+    losses = [sum(step(1, [(images, truth)]).parts) for _ in range(12)]
     assert losses[-1] < 0.9 * losses[0]

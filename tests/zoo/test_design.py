@@ -14,15 +14,16 @@ from conftest import ROOT, SHAPES, SHAPES_PICTURE, graph_of, random_network
 from pydarknet import Detector, Network, evaluate, train
 from pydarknet.data import anchors
 from pydarknet.data.dataset import Dataset
+from pydarknet.data.samples import extents_of
 from pydarknet.evaluation.tally import Tally
 from pydarknet.model.cfg import Cfg
 from pydarknet.model.graph import Graph
 from pydarknet.runtime.engine import Engine
-from pydarknet.training.carry import carry_over, counterparts
 from pydarknet.training.distributed import ProcessGroup
 from pydarknet.training.step import TrainStep
+from pydarknet.training.transfer import carry_over, counterparts
+from pydarknet.zoo.architecture import Architecture
 from pydarknet.zoo.blocks import ATTENTION
-from pydarknet.zoo.custom import Architecture
 from pydarknet.zoo.loading import load_graph, load_weights
 from pydarknet.zoo.new import new_cfg
 from pydarknet.zoo.writer import Map, Writer
@@ -54,9 +55,9 @@ def test_option_works_throughout(cli, options):
     network = random_network(Graph(Cfg.read("a.cfg").edited({-1: recipe})))
     images = torch.rand(2, *network.graph.image, generator=torch.Generator().manual_seed(0))
     truth = torch.tensor([[0, 0, 0.4, 0.5, 0.3, 0.5]])
-    stepper = TrainStep(network, ProcessGroup(torch.device("cpu")))
-    stepper.step(1, [(images, truth)] * 2)
-    for key, state in stepper.optimizer.state()["optimizer"].items():
+    step = TrainStep(network, ProcessGroup(torch.device("cpu")))
+    step(1, [(images, truth)] * 2)
+    for key, state in step.optimizer.state()["optimizer"].items():
         gradient = state["momentum_buffer"]
         assert gradient.isfinite().all(), key
         is_gate = network.graph.layers[int(key.split(".")[0])].shape[1:] == (1, 1)
@@ -117,10 +118,8 @@ def test_attention_follows_its_formula(kind):
     writer = Writer()
     ATTENTION[kind](writer, writer.add("empty", Map(-1, 32)))
     text = " ".join(line for p in writer.paragraphs for line in p.splitlines() if line[0] != "#")
-    network, x = (
-        random_network(graph_of(text, "width=9 height=7 channels=32")),
-        torch.randn(2, 32, 7, 9),
-    )
+    network = random_network(graph_of(text, "width=9 height=7 channels=32"))
+    x = torch.randn(2, 32, 7, 9)
     convs = [(b.conv.weight, b.conv.bias) for b in network.blocks if b.layer.stored()]
 
     def mlp(pooled):
@@ -164,7 +163,8 @@ def test_every_layer_finds_its_counterpart(base):
 
 @torch.no_grad()
 def test_inserted_residual_blocks_start_as_the_identity():
-    source, images = random_network(load_graph("yolov3")), torch.rand(1, 3, 64, 64)
+    source = random_network(load_graph("yolov3"))
+    images = torch.rand(1, 3, 64, 64)
     target = designed("yolov3", depths=[2, 4, 8, 9, 4], dense=True, dilated=True)
     carried = Network(carry_over(source.weights(), target, list(map(str, range(80))))).eval()
     torch.testing.assert_close(carried(images), source(images))
@@ -183,7 +183,8 @@ def test_base_is_implied_or_given(cli, tiny, shapes_data):
 
 @pytest.mark.parametrize("plus_plus", [True, False])
 def test_clustering_finds_planted_sizes(plus_plus):
-    planted, random = [(10, 30), (60, 20), (200, 180)], np.random.default_rng(0)
+    planted = [(10, 30), (60, 20), (200, 180)]
+    random = np.random.default_rng(0)
     extents = np.repeat(planted, 400, 0) * random.uniform(0.95, 1.05, (1200, 2))
     assert anchors.cluster(extents, 3, plus_plus=plus_plus) == anchors.rounded(
         extents.reshape(3, -1, 2).mean(1)
@@ -210,16 +211,14 @@ def test_anchors_command(cli, shapes, shapes_data):
         a for a, b in zip(shapes[0].read_text().splitlines(), before, strict=True) if a != b
     ]
     assert changed.startswith("anchors=") and os.path.exists("a.png")
-    dataset = Dataset.read(Path("set/train"), 3)
-    stretched, boxed = (dataset.extents((96, 96), letterbox) for letterbox in (False, True))
+    samples = Dataset(shapes_data).samples("train")
+    stretched, boxed = (extents_of(samples, (96, 96), letterbox) for letterbox in (False, True))
     np.testing.assert_allclose(boxed, stretched * [1, 2 / 3])
 
 
 def test_tiles_recover_a_montage(shared, tiny):
-    samples, detector = (
-        Dataset.read(shared / "data/coco/val.txt", 80).samples,
-        Detector.load(*tiny, thresh=0.005, tile=True),
-    )
+    samples = Dataset(shared / "data/coco/coco.data").samples("valid")
+    detector = Detector.load(*tiny, thresh=0.005, tile=True)
     tally = Tally(detector.names)
     for first in range(0, 128, 16):
         group = samples[first : first + 16]

@@ -29,7 +29,9 @@ def serve(monkeypatch):
             pass
 
     def start(body, length=None, status=200):
-        server.body, server.length, server.status = body, length or len(body), status
+        server.body = body
+        server.length = length or len(body)
+        server.status = status
         return server.requests
 
     server = http.server.HTTPServer(("127.0.0.1", 0), Handler)

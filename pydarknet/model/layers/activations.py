@@ -20,7 +20,8 @@ def share(x: Tensor, dim: int = 1) -> Tensor:
 
 
 def _stair(x: Tensor) -> Tensor:
-    return (x / 2).floor() + (x - x.floor()) * (x.floor() % 2)
+    whole = x.floor()
+    return (x / 2).floor() + (x - whole) * (whole % 2)
 
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

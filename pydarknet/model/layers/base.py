@@ -18,15 +18,11 @@ Size = tuple[int, int]
 
 SECTIONS: dict[str, type[Layer]] = {}
 UNSUPPORTED = {
-    name: feature
-    for feature, names in {
-        "recurrent networks": "rnn gru lstm crnn conv_lstm history",
-        "YOLOv1 models": "detection local",
-        "contrastive tracking models": "contrastive",
-        "implicit (YOLOR) layers": "implicit",
-        "crop and local response layers": "crop lrn normalization",
-    }.items()
-    for name in names.split()
+    **dict.fromkeys(["rnn", "gru", "lstm", "crnn", "conv_lstm", "history"], "recurrent networks"),
+    **dict.fromkeys(["detection", "local"], "YOLOv1 models"),
+    "contrastive": "contrastive tracking models",
+    "implicit": "implicit (YOLOR) layers",
+    **dict.fromkeys(["crop", "lrn", "normalization"], "crop and local response layers"),
 }
 
 
@@ -35,12 +31,15 @@ class SizeError(DarknetError):
 
 
 class Shape(NamedTuple):
+    """Of one image's map."""
+
     channels: int
     height: int
     width: int
 
     @property
     def volume(self) -> int:
+        """How many values it has."""
         return math.prod(self)
 
     def __str__(self) -> str:
@@ -55,9 +54,11 @@ class Stored(NamedTuple):
     fill: float | None = None
     """The starting value. None marks a kernel, which starts as noise and is decayed."""
     flipped: bool = False
+    """Whether the file holds it transposed."""
 
     @property
-    def count(self) -> int:  # type: ignore[override]
+    def volume(self) -> int:
+        """How many values it has."""
         return math.prod(self.shape)
 
 
@@ -107,6 +108,7 @@ class Layer(keys.Settings):
         return None
 
     def output_shape(self, source: Shape, /) -> Shape:
+        """The output's shape, given each source's. It refuses keys that do not fit them."""
         return source
 
     def stored(self) -> list[Stored]:
@@ -115,7 +117,8 @@ class Layer(keys.Settings):
 
     @property
     def parameters(self) -> int:
-        return sum(stored.count for stored in self.stored())
+        """How many values it has in a .weights file."""
+        return sum(stored.volume for stored in self.stored())
 
     def parts(self) -> dict[str, Any]:
         """The submodules and parameters that hold the stored tensors."""
@@ -134,6 +137,7 @@ class Layer(keys.Settings):
         return ""
 
     def needs_pydarknet(self) -> bool:
+        """Whether C Darknet would fail on this layer, or read it differently."""
         return not self.native
 
     def resolve(self, key: str, references: Sequence[int], most: float = math.inf) -> list[int]:
@@ -152,4 +156,5 @@ class Layer(keys.Settings):
         return layers
 
     def misfit(self, message: str, key: str = "") -> SizeError:
+        """Like `error`, for a fault that another input size might mend."""
         return SizeError(f"{self.section.where(key)}: {message}")

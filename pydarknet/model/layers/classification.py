@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class Connected(Layer, names="connected conn"):
+    """Every input to every output, flattened in CHW order."""
+
     output = keys.integer(1, least=1)
     activation = keys.word("logistic", ACTIVATIONS)
     batch_normalize = keys.flag()
@@ -30,18 +32,23 @@ class Connected(Layer, names="connected conn"):
         return [bias, kernel, *statistics]
 
     def parts(self) -> dict[str, Any]:
-        normalized = self.batch_normalize
-        linear = nn.Linear(self.inputs[0].volume, self.output, not normalized, device="meta")
-        return {"linear": linear, "norm": batch_norm(self.output) if normalized else nn.Identity()}
+        inputs = self.inputs[0].volume
+        linear = nn.Linear(inputs, self.output, bias=not self.batch_normalize, device="meta")
+        norm = batch_norm(self.output) if self.batch_normalize else nn.Identity()
+        return {"linear": linear, "norm": norm}
 
     def forward(self, block: Any, x: Tensor) -> Tensor:
-        return ACTIVATIONS[self.activation](block.norm(block.linear(x.flatten(1))[..., None, None]))
+        x = block.linear(x.flatten(1))
+        x = block.norm(x[..., None, None])
+        return ACTIVATIONS[self.activation](x)
 
     def describe(self) -> str:
         return self.activation
 
 
 class Softmax(Layer, names="softmax soft"):
+    """Chances from the flattened input, within each of `groups`."""
+
     ignored = keys.names("noloss spatial")
     refused: ClassVar[dict[str, str]] = {**Layer.refused, "tree": "YOLO9000's class trees"}
 
@@ -61,5 +68,7 @@ class Softmax(Layer, names="softmax soft"):
 
 
 class Cost(Layer, names="cost"):
+    """Names a training loss, and computes nothing."""
+
     ignored = keys.names("type scale ratio")
     is_map = False

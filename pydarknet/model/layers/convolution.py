@@ -14,12 +14,16 @@ from pydarknet.model.layers.deferred import F, nn, torch
 if TYPE_CHECKING:
     from torch import Tensor
 
+NORM_EPSILON = 1e-5
+
 
 def batch_norm(channels: int) -> nn.BatchNorm2d:
-    return nn.BatchNorm2d(channels, eps=1e-5, momentum=0.01)
+    """With the constants of Darknet on a GPU."""
+    return nn.BatchNorm2d(channels, eps=NORM_EPSILON, momentum=0.01)
 
 
 def norm_tensors(channels: int) -> list[Stored]:
+    """A batch norm's tensors, in the order of a .weights file."""
     fills = {"bias": 0, "weight": 1, "running_mean": 0, "running_var": 1}
     return [Stored(f"norm.{name}", (channels,), fill) for name, fill in fills.items()]
 
@@ -34,26 +38,35 @@ class Sliding(Layer):
 
     @property
     def strides(self) -> tuple[int, int]:
+        """Down and across."""
         return self.stride_y or self.stride, self.stride_x or self.stride
 
     @property
     def window_strides(self) -> tuple[int, int]:
+        """The strides of the window itself, before any blur."""
         return (1, 1) if self.antialiasing else self.strides
 
     def slide(self, source: Shape, channels: int, growth: int) -> Shape:
         """The output's shape, where `growth` is the total padding less the window's size."""
-        growth -= self.antialiasing == 2
+        if self.antialiasing == 2:
+            growth -= 1  # This blur has no padding.
         down, across = self.strides
-        height, width = (source.height + growth) // down, (source.width + growth) // across
-        return Shape(channels, height + 1, width + 1)
+        height = (source.height + growth) // down + 1
+        width = (source.width + growth) // across + 1
+        return Shape(channels, height, width)
 
     def blur(self, x: Tensor) -> Tensor:
-        if self.antialiasing not in (0, 2):  # Two 2x2 means in a row are the (1, 2, 1) kernel.
-            x = F.avg_pool2d(F.pad(x, (1, 1, 1, 1)), 2, 1)
-        return F.avg_pool2d(x, 2, self.strides) if self.antialiasing else x
+        """Antialias and stride, if the cfg asks for it."""
+        if not self.antialiasing:
+            return x
+        if self.antialiasing != 2:  # Two 2x2 means in a row are the (1, 2, 1) kernel.
+            x = F.avg_pool2d(F.pad(x, (1, 1, 1, 1)), kernel_size=2, stride=1)
+        return F.avg_pool2d(x, kernel_size=2, stride=self.strides)
 
 
 class Convolutional(Sliding, names="convolutional conv"):
+    """Convolution, then batch norm or a bias, then an activation."""
+
     ignored = keys.names("bin_output dot angle stream wait_stream")
     untrained = Layer.untrained | keys.names("assisted_excitation grad_centr reverse")
     refused: ClassVar[dict[str, str]] = {
@@ -77,26 +90,40 @@ class Convolutional(Sliding, names="convolutional conv"):
 
     @property
     def normalized(self) -> bool:
+        """Whether a batch norm follows."""
         return bool(self.batch_normalize or self.cbn)
 
     @property
-    def margin(self) -> int:
+    def side_padding(self) -> int:
+        """The padding on each side, before dilation. `pad` is a flag that overrides `padding`."""
         return self.size // 2 if self.pad else self.padding
 
     @property
-    def spread(self) -> int:
+    def window_dilation(self) -> int:
+        """Darknet ignores the dilation of a 1x1 window."""
         return self.dilation if self.size > 1 else 1
 
     @property
+    def dilated_padding(self) -> int:
+        """The zeros on each side of the map."""
+        return self.side_padding * self.window_dilation
+
+    @property
     def kernel_shape(self) -> tuple[int, ...]:
+        """Filters, channels per group, height and width."""
         return self.filters, self.inputs[0].channels // self.groups, self.size, self.size
 
     def find_owner(self, earlier: Sequence[Layer]) -> int | None:
         if not self.share_index:
             return None
-        other = earlier[self.resolve("share_index", self.share_index, most=1)[0]]
-        same = isinstance(other, Convolutional) and other.kernel_shape == self.kernel_shape
-        if not same or getattr(other, "normalized", None) != self.normalized:
+        (index,) = self.resolve("share_index", self.share_index, most=1)
+        other = earlier[index]
+        is_alike = (
+            isinstance(other, Convolutional)
+            and other.kernel_shape == self.kernel_shape
+            and other.normalized == self.normalized
+        )
+        if not is_alike:
             message = f"layer {other.index} is not a convolution of this shape to share with."
             raise self.error(message, "share_index")
         return other.index if other.owner is None else other.owner
@@ -108,11 +135,11 @@ class Convolutional(Sliding, names="convolutional conv"):
                 f"and the {self.filters} filters.",
                 "groups",
             )
-        if self.spread > 1 and 2 * self.margin != self.size - 1:
+        if self.window_dilation > 1 and 2 * self.side_padding != self.size - 1:
             raise self.error("dilation needs an odd size and pad=1.", "dilation")
-        if self.margin * self.spread > 1 << 16:
+        if self.dilated_padding > 1 << 16:
             raise self.error("the padding is larger than any map.", "padding")
-        return self.slide(source, self.filters, 2 * self.margin - self.size)
+        return self.slide(source, self.filters, 2 * self.side_padding - self.size)
 
     def stored(self) -> list[Stored]:
         if self.owner is not None:
@@ -128,8 +155,8 @@ class Convolutional(Sliding, names="convolutional conv"):
             self.filters,
             self.size,
             self.window_strides,
-            padding=self.margin * self.spread,
-            dilation=self.spread,
+            padding=self.dilated_padding,
+            dilation=self.window_dilation,
             groups=self.groups,
             bias=not self.normalized,
             device="meta",
@@ -144,7 +171,7 @@ class Convolutional(Sliding, names="convolutional conv"):
 
     def _convolve(self, conv: nn.Conv2d, x: Tensor) -> Tensor:
         down, across = self.window_strides
-        skips_pixels = self.size == 1 and self.margin == 0 and max(down, across) > 1
+        skips_pixels = self.size == 1 and self.side_padding == 0 and max(down, across) > 1
         if skips_pixels and x.is_cpu and not torch.compiler.is_exporting():
             # With AVX2, torch 2.13 corrupts the heap in a strided 1x1 layer's backward pass.
             return F.conv2d(x[:, :, ::down, ::across], conv.weight, conv.bias, groups=self.groups)
@@ -157,12 +184,17 @@ class Convolutional(Sliding, names="convolutional conv"):
         return 2 * math.prod(self.kernel_shape) * positions
 
     def describe(self) -> str:
-        groups = f" groups {self.groups}" * (self.groups > 1)
-        dilation = f" dilation {self.spread}" * (self.spread > 1)
-        return f"{self.size}x{self.size}/{max(self.strides)} {self.activation}{groups}{dilation}"
+        text = f"{self.size}x{self.size}/{max(self.strides)} {self.activation}"
+        if self.groups > 1:
+            text += f" groups {self.groups}"
+        if self.window_dilation > 1:
+            text += f" dilation {self.window_dilation}"
+        return text
 
 
 class BatchNorm(Layer, names="batchnorm"):
+    """A batch norm on its own."""
+
     def stored(self) -> list[Stored]:
         return norm_tensors(self.shape.channels)
 
@@ -174,6 +206,8 @@ class BatchNorm(Layer, names="batchnorm"):
 
 
 class Activation(Layer, names="activation"):
+    """An activation on its own."""
+
     activation = keys.word("linear", ACTIVATIONS)
 
     def forward(self, block: Any, x: Tensor) -> Tensor:

@@ -21,4 +21,6 @@ if TYPE_CHECKING:
     import torch.nn.functional as F
     from torch import nn
 else:
-    torch, nn, F = map(_Deferred, ["torch", "torch.nn", "torch.nn.functional"])
+    torch = _Deferred("torch")
+    nn = _Deferred("torch.nn")
+    F = _Deferred("torch.nn.functional")

@@ -13,10 +13,12 @@ if TYPE_CHECKING:
 
 
 class Empty(Layer, names="empty silence"):
-    pass
+    """Holds a place in the numbering."""
 
 
 class Dropout(Layer, names="dropout"):
+    """Zeroes values in training: one by one, or as DropBlock."""
+
     probability = keys.number(0.2, most=1)
     dropblock = keys.flag()
     dropblock_size_abs = keys.number(0.0)
@@ -34,21 +36,29 @@ class Dropout(Layer, names="dropout"):
 
     def _drop_blocks(self, x: Tensor, ramp: float) -> Tensor:
         """Zero at most one block per channel, and rescale each image by what it keeps."""
-        sides = [self._block_side(extent, ramp) for extent in x.shape[2:]]
-        seed_chance = self.probability * ramp / max(sides) ** 2
-        chance = 1 - (1 - seed_chance) ** (x.shape[2] * x.shape[3])
-        draws = torch.rand(3, *x.shape[:2], 1, device=x.device)
-        spans = []
-        for draw, side, extent in zip(draws[1:], sides, x.shape[2:], strict=True):
-            offset = torch.arange(extent, device=x.device) - (draw * (extent - side + 1)).floor()
-            spans.append((offset >= 0) & (offset < side))
-        kept = ~((spans[0] & (draws[0] < chance))[..., None] & spans[1][..., None, :])
-        fraction = kept.float().mean((1, 2, 3), keepdim=True).clamp(min=1e-6)
-        return x * (kept / fraction).to(x.dtype)
+        images, channels, height, width = x.shape
+        block_height = self._block_side(height, ramp)
+        block_width = self._block_side(width, ramp)
+        cell_chance = self.probability * ramp / max(block_height, block_width) ** 2
+        channel_chance = 1 - (1 - cell_chance) ** (height * width)
+
+        coins, tops, lefts = torch.rand(3, images, channels, 1, device=x.device)
+        rows = _span(tops, block_height, height) & (coins < channel_chance)
+        columns = _span(lefts, block_width, width)
+        kept = ~(rows[..., :, None] & columns[..., None, :])
+        kept_share = kept.float().mean((1, 2, 3), keepdim=True).clamp(min=1e-6)
+        return x * (kept / kept_share).to(x.dtype)
 
     def _block_side(self, extent: int, ramp: float) -> int:
         size = self.dropblock_size_rel * extent or self.dropblock_size_abs or 7
         return min(max(int(ramp * size), 1), extent)
 
     def describe(self) -> str:
-        return f"{self.probability:g}" + " in blocks" * self.dropblock
+        return f"{self.probability:g} in blocks" if self.dropblock else f"{self.probability:g}"
+
+
+def _span(draws: Tensor, length: int, extent: int) -> Tensor:
+    """Masks of `length` cells in a row along an axis, placed by draws from 0 to 1."""
+    starts = (draws * (extent - length + 1)).floor()
+    offsets = torch.arange(extent, device=draws.device) - starts
+    return (offsets >= 0) & (offsets < length)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pydarknet.model import keys
 from pydarknet.model.layers.base import Layer, Shape, Size
 from pydarknet.model.layers.deferred import torch
+from pydarknet.util import limits
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,6 +22,9 @@ BOX_LOSSES = ("mse", "l1", *OVERLAPS)
 
 
 class Head(Layer):
+    """What every kind of head has."""
+
+    ignored = keys.names("max")  # The size of Darknet's buffer for labels.
     box_fields: ClassVar[int] = 4
     """How many fields of a row come before its objectness. Class fields follow that."""
 
@@ -30,13 +34,13 @@ class Head(Layer):
     jitter = keys.number(0.2, most=0.5)
     resize = keys.number(1.0, least=0.01)
     random = keys.number(0.0)
-    max = keys.integer(200, least=1)
     thresh = keys.number(0.2)
     """Like `nms_threshold`, only OpenCV reads it when detecting, and so only `pydarknet.dnn`."""
     nms_threshold = keys.number(0.0)
 
     @property
     def fields(self) -> int:
+        """The length of a row."""
         return self.box_fields + 1 + self.classes
 
     @property
@@ -46,7 +50,15 @@ class Head(Layer):
 
     @property
     def all_anchors(self) -> list[tuple[float, float]]:
-        return list(zip(self.anchors[::2], self.anchors[1::2], strict=False))[: self.num]
+        """The `num` anchors. As in Darknet, numbers that the cfg leaves out are 0.5."""
+        sides = [*self.anchors, *[0.5] * (2 * self.num - len(self.anchors))]
+        return [(sides[2 * number], sides[2 * number + 1]) for number in range(self.num)]
+
+    @property
+    def own_anchors(self) -> list[tuple[float, float]]:
+        """The anchors that this head predicts for."""
+        anchors = self.all_anchors
+        return [anchors[slot] for slot in self.slots]
 
     @property
     def distance_power(self) -> float | None:
@@ -64,15 +76,17 @@ class Head(Layer):
         return True
 
     def output_shape(self, source: Shape) -> Shape:
-        if len(self.anchors) < 2 * self.num:
-            raise self.error(
-                f"num={self.num} needs {2 * self.num} numbers in anchors, not {len(self.anchors)}.",
-                "anchors",
-            )
-        if len(self.anchors) > 2 * self.num:
-            self.warn("anchors", f"only the first num={self.num} anchors are used.")
+        limits.enforce(self.section.where("num"), self.num, limits.ANCHORS, "anchors")
         if max(self.slots) >= self.num:
             raise self.error(f"mask goes beyond the {self.num} anchors, counted from 0.", "mask")
+        given = len(self.anchors)
+        shortfall = f"num={self.num} needs {2 * self.num} numbers in anchors, not {given}."
+        if max(self.slots) >= given // 2:
+            raise self.error(shortfall, "anchors")
+        if given < 2 * self.num:
+            self.warn("anchors", f"{shortfall} This head uses none of the missing ones.")
+        if given > 2 * self.num:
+            self.warn("anchors", f"only the first num={self.num} anchors are used.")
         return source
 
     def rows(self, x: Tensor) -> Tensor:
@@ -83,6 +97,7 @@ class Head(Layer):
         return self.activate(self.rows(x)).flatten(3).permute(0, 3, 1, 2)
 
     def activate(self, rows: Tensor) -> Tensor:
+        """Darknet's output, from raw rows."""
         raise NotImplementedError
 
     def geometry(self, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -90,6 +105,7 @@ class Head(Layer):
         return rows[..., :2], rows[..., 2:4].exp()
 
     def scores(self, rows: Tensor) -> Tensor:
+        """Each class's score: its chance times the objectness."""
         return rows[..., 4:5] * rows[..., 5:]
 
     def anchor_units(self, grid: Size, size: Size) -> Size:
@@ -106,7 +122,9 @@ class Head(Layer):
 
 
 class Region(Head, names="region"):
-    ignored = keys.names(
+    """YOLOv2's head, whose anchors are in cells."""
+
+    ignored = Head.ignored | keys.names(
         "bias_match rescore object_scale noobject_scale class_scale coord_scale mask_scale "
         "absolute log sqrt focal_loss map"
     )
@@ -141,19 +159,21 @@ class Region(Head, names="region"):
 class MaskedHead(Head):
     """What `[yolo]` and `[Gaussian_yolo]` have in common."""
 
-    ignored = keys.names("beta1 uc_normalizer")
+    ignored = Head.ignored | keys.names("beta1 uc_normalizer")
     untrained = Layer.untrained | keys.names("map")
 
     mask = keys.integers()
     scale_x_y = keys.number(1.0)
-    nms_kind = keys.word("default", ["default", "greedynms", "diounms", "cornersnms"])
+    nms_kind = keys.word(
+        "default", ["default", "greedynms", "diounms", "cornersnms"], fallback="default"
+    )
     beta_nms = keys.number(0.6)
 
     ignore_thresh = keys.number(0.5)
     truth_thresh = keys.number(1.0)
     iou_thresh = keys.number(1.0, least=-math.inf)
-    iou_thresh_kind = keys.word("iou", OVERLAPS)
-    iou_loss = keys.word("mse", BOX_LOSSES)
+    iou_thresh_kind = keys.word("iou", OVERLAPS, fallback="iou")
+    iou_loss = keys.word("mse", BOX_LOSSES, fallback="iou")
     iou_normalizer = keys.number(0.75)
     obj_normalizer = keys.number(1.0)
     cls_normalizer = keys.number(1.0)
@@ -177,6 +197,8 @@ class MaskedHead(Head):
 
 
 class Yolo(MaskedHead, names="yolo"):
+    """The head of YOLOv3 and its successors. With `new_coords`, its input is logistic already."""
+
     ignored = MaskedHead.ignored | keys.names(
         "track_history_size sim_thresh dets_for_track dets_for_show track_ciou_norm embedding_layer"
     )
@@ -197,7 +219,9 @@ class Yolo(MaskedHead, names="yolo"):
 
     def activate(self, rows: Tensor) -> Tensor:
         squashed = rows.sigmoid() if self.logistic else rows
-        return torch.cat([self.widen(squashed[..., :2]), rows[..., 2:4], squashed[..., 4:]], -1)
+        offset = self.widen(squashed[..., :2])
+        extent = rows[..., 2:4]
+        return torch.cat([offset, extent, squashed[..., 4:]], -1)
 
     def geometry(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         if self.new_coords:
@@ -224,8 +248,11 @@ class GaussianYolo(MaskedHead, names="Gaussian_yolo"):
 
     def activate(self, rows: Tensor) -> Tensor:
         squashed = rows.sigmoid()
-        means = torch.cat([self.widen(squashed[..., 0:4:2]), rows[..., 4:8:2]], -1)
-        pairs = torch.stack([means, squashed[..., 1:8:2]], -1).flatten(-2)
+        offset = self.widen(squashed[..., 0:4:2])
+        extent = rows[..., 4:8:2]
+        means = torch.cat([offset, extent], -1)
+        uncertainties = squashed[..., 1:8:2]
+        pairs = torch.stack([means, uncertainties], -1).flatten(-2)
         return torch.cat([pairs, squashed[..., 8:]], -1)
 
     def geometry(self, rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class Route(Layer, names="route"):
+    """Concatenates layers along their channels. With `groups`, it takes a part of each."""
+
     ignored = keys.names("stream wait_stream")
 
     layers = keys.references()
@@ -40,14 +42,15 @@ class Route(Layer, names="route"):
 
     def _part(self, x: Tensor) -> Tensor:
         if x.requires_grad and x.stride(1) == 1:  # Keeps the gradient channels-last too.
-            return (
-                x.movedim(1, 3).unflatten(3, (self.groups, -1))[..., self.group_id, :].movedim(3, 1)
-            )
+            parts = x.movedim(1, 3).unflatten(3, (self.groups, -1))
+            return parts[..., self.group_id, :].movedim(3, 1)
         return x.chunk(self.groups, 1)[self.group_id]
 
     def describe(self) -> str:
-        part = f" part {self.group_id + 1} of {self.groups}" * (self.groups > 1)
-        return " ".join(map(str, self.sources)) + part
+        text = " ".join(map(str, self.sources))
+        if self.groups > 1:
+            text += f" part {self.group_id + 1} of {self.groups}"
+        return text
 
 
 class Join(Layer):
@@ -64,6 +67,8 @@ class Join(Layer):
 
 
 class Shortcut(Join, names="shortcut"):
+    """Adds earlier layers to the previous one, with or without learned weights."""
+
     weights_type = keys.word("none", ["none", "per_feature", "per_layer", "per_channel"])
     weights_normalization = keys.word("none", ["none", "relu", "avg_relu", "softmax"])
 
@@ -73,7 +78,8 @@ class Shortcut(Join, names="shortcut"):
     def output_shape(self, *sources: Shape) -> Shape:
         for source in sources[1:]:
             small, large = sorted([sources[0][1:], source[1:]])
-            if large != tuple(side * (large[0] // small[0]) for side in small):
+            factor = large[0] // small[0]
+            if large != (small[0] * factor, small[1] * factor):
                 raise self.misfit(f"[shortcut] cannot add {source} to {sources[0]}.", "from")
         return sources[0]
 
@@ -100,10 +106,12 @@ class Shortcut(Join, names="shortcut"):
             x = x[:, :, ::step, ::step]
         elif shape.height < self.shape.height:
             gap = self.shape.height // shape.height - 1
-            x = F.pad(x[:, :, :, None, :, None], (0, gap, 0, 0, 0, gap)).flatten(4).flatten(2, 3)
+            cells = x[:, :, :, None, :, None]
+            cells = F.pad(cells, (0, gap, 0, 0, 0, gap))  # Zeros below and right of each pixel.
+            x = cells.flatten(4).flatten(2, 3)
         missing = self.shape.channels - shape.channels
         if missing < 0:
-            return x[:, :missing]
+            return x[:, : self.shape.channels]
         return F.pad(x, (0, 0, 0, 0, 0, missing)) if missing else x
 
     def _normalize(self, weights: Tensor) -> Tensor:
@@ -118,14 +126,17 @@ class Shortcut(Join, names="shortcut"):
 
 
 class Sam(Join, names="sam"):
+    """Multiplies an earlier layer by the previous one, its gate."""
+
     def output_shape(self, *sources: Shape) -> Shape:
         gate, source = sources
-        if gate != self.gate_shape(source):
-            wanted = self.gate_shape(source)
+        wanted = self.gate_shape(source)
+        if gate != wanted:
             raise self.misfit(f"[{self.kind}] needs a {wanted} layer before it, not {gate}.")
         return source
 
     def gate_shape(self, source: Shape) -> Shape:
+        """The shape that a gate for `source` must have."""
         return source
 
     def forward(self, block: Any, *inputs: Tensor) -> Tensor:
@@ -134,6 +145,8 @@ class Sam(Join, names="sam"):
 
 
 class ScaleChannels(Sam, names="scale_channels"):
+    """A gate with one value per channel or, with `scale_wh`, per pixel."""
+
     scale_wh = keys.flag()
 
     def gate_shape(self, source: Shape) -> Shape:

@@ -4,11 +4,15 @@ import math
 
 from pydarknet.model import keys
 from pydarknet.model.cfg import Section
+from pydarknet.model.levels import Levels, parse_levels
 
 POLICIES = ("constant", "steps", "step", "exp", "poly", "random", "sigmoid", "sgdr")
 
 
 class Net(keys.Settings):
+    """The keys of `[net]`."""
+
+    for_detection = keys.names("width height channels letter_box levels")
     ignored = keys.names(
         "seen max_epochs inputs angle aspect min_crop max_crop label_smooth_eps loss_scale "
         "use_cuda_graph optimized_memory workspace_size_limit_MB max_chart_loss "
@@ -24,6 +28,7 @@ class Net(keys.Settings):
     height = keys.integer(0, least=1)
     channels = keys.integer(0, least=1)
     letter_box = keys.flag()
+    levels = keys.Key[Levels | None](None, lambda entry: parse_levels(entry.value))
 
     batch = keys.integer(1, least=1)
     subdivisions = keys.integer(1, least=1)

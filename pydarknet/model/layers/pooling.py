@@ -23,19 +23,21 @@ class Pool(Sliding):
 
     @property
     def window(self) -> int:
+        """The window's side."""
         return self.size or self.stride
 
     @property
-    def margins(self) -> tuple[int, int]:
+    def paddings(self) -> tuple[int, int]:
+        """Before and after the map, along either axis."""
         total = self.window - 1 if self.padding is None else self.padding
         return total // 2, total - total // 2
 
     def output_shape(self, source: Shape) -> Shape:
-        if self.margins[1] >= self.window:
+        if self.paddings[1] >= self.window:
             raise self.error("this padding leaves windows wholly outside the map.", "padding")
         if self.window > 4096:
             raise self.error("the window is larger than any map.", "size")
-        return self.slide(source, source.channels, sum(self.margins) - self.window)
+        return self.slide(source, source.channels, sum(self.paddings) - self.window)
 
     def flops(self) -> int:
         return self.window**2 * self.inputs[0].channels * self.shape.height * self.shape.width
@@ -45,6 +47,8 @@ class Pool(Sliding):
 
 
 class MaxPool(Pool, names="maxpool max"):
+    """Each window's maximum or, with `maxpool_depth`, the maximum over channels."""
+
     untrained = Layer.untrained | keys.names("maxpool_zero_nonmax")
 
     maxpool_depth = keys.flag()
@@ -64,29 +68,37 @@ class MaxPool(Pool, names="maxpool max"):
     def forward(self, block: Any, x: Tensor) -> Tensor:
         if self.maxpool_depth:
             return x.unflatten(1, (-1, self.out_channels)).amax(1)
-        (before, after), strides = self.margins, self.window_strides
+        before, after = self.paddings
+        strides = self.window_strides
         # torch pads both sides alike, and ceil_mode adds stride - 1 after. That saves a copy.
         if before <= self.window // 2 and (before == after or strides == (2, 2)):
-            return self.blur(F.max_pool2d(x, self.window, strides, before, 1, before != after))
-        padded = F.pad(x, self.margins * 2, value=-torch.inf)
-        return self.blur(F.max_pool2d(padded, self.window, strides))
+            x = F.max_pool2d(x, self.window, strides, padding=before, ceil_mode=before != after)
+        else:
+            x = F.pad(x, (before, after, before, after), value=-torch.inf)
+            x = F.max_pool2d(x, self.window, strides)
+        return self.blur(x)
 
 
 class LocalAvgPool(Pool, names="local_avgpool local_avg"):
+    """Each window's mean, over the cells that lie inside the map."""
+
     def output_shape(self, source: Shape) -> Shape:
         if self.antialiasing:
             raise self.error("Darknet does not antialias [local_avgpool].", "antialiasing")
         return super().output_shape(source)
 
     def forward(self, block: Any, x: Tensor) -> Tensor:
-        mean, inside = (
-            F.avg_pool2d(F.pad(cells, self.margins * 2), self.window, self.strides)
-            for cells in (x, torch.ones_like(x[:1, :1]))
-        )
-        return mean / inside
+        share_inside = self._padded_mean(torch.ones_like(x[:1, :1]))
+        return self._padded_mean(x) / share_inside
+
+    def _padded_mean(self, x: Tensor) -> Tensor:
+        before, after = self.paddings
+        return F.avg_pool2d(F.pad(x, (before, after, before, after)), self.window, self.strides)
 
 
 class AvgPool(Layer, names="avgpool avg"):
+    """Each channel's mean."""
+
     def output_shape(self, source: Shape) -> Shape:
         return Shape(source.channels, 1, 1)
 

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class Upsample(Layer, names="upsample"):
+    """Repeats each pixel. A negative stride sums blocks of pixels instead."""
+
     stride = keys.integer(2, least=-math.inf)
     scale = keys.number(1.0, least=-math.inf)
 
@@ -65,6 +67,7 @@ class Reorg(Reorg3d, names="reorg"):
         return super().output_shape(source)
 
     def forward(self, block: Any, x: Tensor) -> Tensor:
-        (images, _, height, width), stride = x.shape, self.stride
+        images, _, height, width = x.shape
+        stride = self.stride
         shuffled = super().forward(block, x.reshape(images, -1, height * stride, width * stride))
         return shuffled.reshape(images, self.shape.channels, height // stride, width // stride)

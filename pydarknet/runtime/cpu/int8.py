@@ -1,6 +1,6 @@
 """Convolutions in bytes, and the calibration that they need."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -8,47 +8,40 @@ from torch import Tensor, nn
 
 from pydarknet.errors import DarknetError
 from pydarknet.model.layers.convolution import Convolutional
+from pydarknet.model.weights import Ranges
 from pydarknet.network import Network
 from pydarknet.runtime.cpu import onednn
-from pydarknet.runtime.cpu.modules import (
-    ACTIVATION_CODES,
-    LANES,
-    CpuConv,
-    PackedConv,
-    dense,
-    empty_map,
-    kernels_can_finish,
-)
+from pydarknet.runtime.cpu.convolutions import CpuConv, PackedConv, kernels_can_finish
+from pydarknet.runtime.cpu.kernels import ACTIVATION_CODES, LANES
+from pydarknet.runtime.cpu.memory import dense, empty_map
+from pydarknet.runtime.rewrite import count_readers
 
 _EARLY = 3
 """The first convolutions stay floating: in yolov4-tiny they would cause half of all the error."""
 
 
 @torch.inference_mode()
-def measure_ranges(network: Network, batches: Iterable[Tensor]) -> dict[int, list[list[float]]]:
+def measure_ranges(network: Network, batches: Iterable[Tensor]) -> Ranges:
     """The least and greatest value of each channel that enters each inner convolution."""
     graph = network.graph
     convolutions = [layer for layer in graph.layers if isinstance(layer, Convolutional)]
-    convolutions = [x for x in convolutions[_EARLY:] if x.index not in graph.results]
-    if not convolutions:
-        raise DarknetError(f"{graph.cfg.origin} is too shallow for int8.")
-    extremes: list[list[Tensor]] = [[] for _ in convolutions]
+    inner = [layer for layer in convolutions[_EARLY:] if layer.index not in graph.results]
+    if not inner:
+        raise DarknetError(f"{graph.origin} is too shallow for int8.")
+    extremes: dict[int, list[Tensor]] = {layer.index: [] for layer in inner}
     for images in batches:
-        inputs = network.outputs(images, [layer.sources[0] for layer in convolutions])
-        for seen, x in zip(extremes, inputs, strict=True):
-            seen += [x.amin((0, 2, 3)), x.amax((0, 2, 3))]
-    return {
-        layer.index: torch.stack(torch.stack(seen).aminmax(dim=0)).tolist()
-        for layer, seen in zip(convolutions, extremes, strict=True)
-    }
+        inputs = network.outputs(images, [layer.sources[0] for layer in inner])
+        for layer, x in zip(inner, inputs, strict=True):
+            extremes[layer.index] += [x.amin((0, 2, 3)), x.amax((0, 2, 3))]
+    ranges = {}
+    for index, seen in extremes.items():
+        low, high = torch.stack(seen).aminmax(dim=0)
+        ranges[index] = [low.tolist(), high.tolist()]
+    return ranges
 
 
 class Int8Conv(CpuConv):
     """Quantises its input with a scale and a zero point per channel. Its output is floating."""
-
-    @staticmethod
-    def accepts(layer: Convolutional) -> bool:
-        return layer.groups == 1 and layer.inputs[0].channels % LANES == 0
 
     def __init__(
         self,
@@ -57,45 +50,86 @@ class Int8Conv(CpuConv):
         bias: Tensor,
         dtype: torch.dtype,
         kernels: Any,
-        ranges: list[list[float]],
+        extremes: list[list[float]],
     ) -> None:
-        super().__init__(layer, dtype, kernels)
-        low, high = weight.new_tensor(ranges)
-        low, spans = low.clamp(max=0), (high.clamp(min=0) - low.clamp(max=0)).clamp(min=1e-6)
+        self.extremes = extremes
+        super().__init__(layer, weight, bias, dtype, kernels)
+        self.incoming = "linear"
+        """The activation that it applies to its input."""
+        self.unfused = layer.activation
+
+    @classmethod
+    def accepts(cls, layer: Convolutional, dtype: torch.dtype) -> bool:
+        return layer.groups == 1 and layer.inputs[0].channels % LANES == 0
+
+    def pack(self, weight: Tensor, bias: Tensor) -> None:
+        low, high = weight.new_tensor(self.extremes)
+        low = low.clamp(max=0)
+        spans = (high.clamp(min=0) - low).clamp(min=1e-6)
         # Halfway to one range for all channels: a few images understate a quiet channel's range.
         steps = (spans * spans.max()).sqrt() / 255
-        zero = (-low / spans * 255).round()
+        self.input_scale = 1 / steps
+        self.zero_point = (-low / spans * 255).round()
+
         weight = weight * steps[:, None, None]
         scales = (weight.abs().amax((1, 2, 3)) / 127).clamp(min=1e-20)
         weight = _rounded(weight / scales[:, None, None, None])
-        bias = bias - scales * (weight.sum((2, 3)).double() @ zero.double()).float()
-        self.mapping, self.incoming, self.unfused = (1 / steps, zero), "linear", layer.activation
-        channels, height, width = layer.inputs[0]
-        shape = 1, channels, height + 2 * self.padding[0], width + 2 * self.padding[0]
+        offset = weight.sum((2, 3)).double() @ self.zero_point.double()
+        channels, height, width = self.layer.inputs[0]
+        padding = self.layer.dilated_padding
         self.conv = onednn.Int8Convolution(
-            weight.to(torch.int8), scales, bias, shape, self.stride, self.dilation, dtype
+            weight.to(torch.int8),
+            scales,
+            bias - scales * offset.float(),
+            input_shape=(1, channels, height + 2 * padding, width + 2 * padding),
+            stride=self.stride,
+            dilation=self.dilation,
+            dtype=self.dtype,
         )
-
-    def adopt_activation(self, source: nn.Module) -> None:
-        """As a convolution's only reader, activate its output while quantising, to save a pass."""
-        if isinstance(source, PackedConv | Int8Conv) and kernels_can_finish(source.layer):
-            self.incoming, source.unfused = source.unfused, "linear"
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        (images, channels, height, width), margin = x.shape, self.padding[0]
-        padded = empty_map(
-            images, channels, height + 2 * margin, width + 2 * margin, dtype=torch.uint8
+        images, channels, height, width = x.shape
+        padding = self.padding[0]
+        shape = images, channels, height + 2 * padding, width + 2 * padding
+        padded = empty_map(*shape, dtype=torch.uint8)
+        self.kernels.quantize(
+            x=dense(x),
+            images=images,
+            height=height,
+            width=width,
+            channels=channels,
+            padding=padding,
+            activation=ACTIVATION_CODES[self.incoming],
+            scale=self.input_scale,
+            zero_point=self.zero_point,
+            out=padded,
         )
-        source = dense(x), images, height, width, channels, margin, ACTIVATION_CODES[self.incoming]
-        self.kernels.quantize(*source, *self.mapping, padded)
         return self.finish(self.conv(padded), self.unfused, residual)
+
+
+def adopt_activations(
+    blocks: Sequence[nn.Module], sources: Sequence[Sequence[int]], results: Sequence[int]
+) -> None:
+    """A convolution's only reader activates its output while quantising, which saves a pass."""
+    readers = count_readers(sources, results)
+    for block, inputs in zip(blocks, sources, strict=True):
+        if not isinstance(block, Int8Conv) or inputs[0] < 0:
+            continue
+        source = blocks[inputs[0]]
+        has_residual = len(sources[inputs[0]]) > 1
+        if readers[inputs[0]] > 1 or has_residual:
+            continue
+        if isinstance(source, PackedConv | Int8Conv) and kernels_can_finish(source.layer):
+            block.incoming = source.unfused
+            source.unfused = "linear"
 
 
 def _rounded(weight: Tensor) -> Tensor:
     """To bytes, keeping each window's sum: neighbouring pixels are alike, so errors then cancel."""
     exact = weight.flatten(2)
-    error = exact - exact.round()
+    nearest = exact.round()
+    error = exact - nearest
     missing = error.sum(2, keepdim=True).round()
     rank = (error * missing.sign()).argsort(2, descending=True).argsort(2)
-    adjusted = exact.round() + missing.sign() * (rank < missing.abs())
+    adjusted = torch.where(rank < missing.abs(), nearest + missing.sign(), nearest)
     return adjusted.clamp(-127, 127).view_as(weight)

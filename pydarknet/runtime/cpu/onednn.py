@@ -1,15 +1,17 @@
 """Everything private that pydarknet uses of torch: oneDNN's packed, fused convolutions."""
 
 import functools
+import logging
 import platform
 from collections.abc import Sequence
-from typing import Any
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
 from pydarknet.model.layers.activations import SLOPES
 
+log = logging.getLogger(__name__)
 FUSED: dict[str, tuple[str, list[float]]] = {
     **{name: ("leaky_relu", [slope]) for name, slope in SLOPES.items()},
     "linear": ("none", []),
@@ -19,6 +21,7 @@ FUSED: dict[str, tuple[str, list[float]]] = {
     "swish": ("swish", []),
 }
 """Darknet's activations that oneDNN applies as it writes a convolution's output."""
+_CHANGED_OPERATOR = (AttributeError, RuntimeError, TypeError)
 
 
 class Convolution:
@@ -28,21 +31,30 @@ class Convolution:
         self,
         weight: Tensor,
         bias: Tensor | None,
-        shape: Sequence[int],
+        input_shape: Sequence[int],
         activation: str = "linear",
         stride: Sequence[int] = (1, 1),
         padding: Sequence[int] = (0, 0),
         dilation: Sequence[int] = (1, 1),
         groups: int = 1,
     ) -> None:
-        geometry = padding, stride, dilation, groups
-        packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, shape)
-        self._arguments = packed, bias, *geometry
-        self._activation = *FUSED[activation], ""
-        self._operator = torch.ops.mkldnn._convolution_pointwise.default
+        geometry = {"padding": padding, "stride": stride, "dilation": dilation, "groups": groups}
+        packed = torch.ops.mkldnn._reorder_convolution_weight(
+            weight, **geometry, input_size=input_shape
+        )
+        name, scalars = FUSED[activation]
+        self._call = functools.partial(
+            torch.ops.mkldnn._convolution_pointwise.default,
+            W=packed,
+            B=bias,
+            **geometry,
+            attr=name,
+            scalars=scalars,
+            algorithm="",
+        )
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._operator(x, *self._arguments, *self._activation)
+        return self._call(x)
 
 
 class Int8Convolution:
@@ -57,42 +69,75 @@ class Int8Convolution:
         weight: Tensor,
         scales: Tensor,
         bias: Tensor,
-        shape: Sequence[int],
-        stride: Sequence[int],
-        dilation: Sequence[int],
-        dtype: torch.dtype,
+        input_shape: Sequence[int],
+        stride: Sequence[int] = (1, 1),
+        dilation: Sequence[int] = (1, 1),
+        dtype: torch.dtype = torch.float32,
     ) -> None:
-        geometry = stride, (0, 0), dilation, 1
-        packed = torch.ops.onednn.qconv_prepack(weight, scales, 1.0, 0, *geometry, shape)
-        zeros = torch.zeros(len(scales), dtype=torch.long)
-        self._arguments = 1.0, 0, packed, scales, zeros, bias, *geometry, 1.0, 0, dtype
-        self._operator = torch.ops.onednn.qconv_pointwise.default
+        geometry = {"stride": stride, "padding": (0, 0), "dilation": dilation, "groups": 1}
+        packed = torch.ops.onednn.qconv_prepack(
+            weight, scales, x_scale=1.0, x_zp=0, **geometry, x_shape=input_shape
+        )
+        self._call = functools.partial(
+            torch.ops.onednn.qconv_pointwise.default,
+            x_scale=1.0,
+            x_zero_point=0,
+            qw=packed,
+            w_scale=scales,
+            w_zero_point=torch.zeros(len(scales), dtype=torch.long),
+            bias=bias,
+            **geometry,
+            output_scale=1.0,
+            output_zero_point=0,
+            output_dtype=dtype,
+            attr="none",
+            scalars=[],
+            algorithm="",
+        )
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._operator(x, *self._arguments, "none", [], "")
+        return self._call(x)
+
+
+def is_x86() -> bool:
+    """Whether this is a CPU for which torch has these operators."""
+    return platform.machine().lower() in ("x86_64", "amd64")
 
 
 @functools.cache
 def available() -> bool:
     """Whether this torch has the operators, with the signatures and results that we expect."""
-    if platform.machine().lower() not in ("x86_64", "amd64"):
+    if not is_x86():
         return False
-    try:
-        conv = Convolution(torch.ones(2, 2, 1, 1), torch.ones(2), (1, 2, 2, 2), "leaky")
-        return torch.allclose(conv(-torch.ones(1, 2, 2, 2)), torch.tensor(-0.1))
-    except (AttributeError, RuntimeError, TypeError):
-        return False
+    ones = torch.ones(2, 2, 1, 1, dtype=torch.float32, device="cpu")
+    with suppress(*_CHANGED_OPERATOR), torch.autocast("cpu", enabled=False):
+        conv = Convolution(ones, ones.new_ones(2), ones.shape, "leaky")
+        if torch.allclose(conv(-ones), ones.new_tensor(-0.1)):
+            return True
+    log.warning(f"torch {torch.__version__} lacks oneDNN's fused convolutions, so this is slower.")
+    return False
 
 
-def _cpu_has(*checks: str) -> bool:
-    cpu: Any = torch.cpu
-    return any(getattr(cpu, f"_is_{check}_supported", bool)() for check in checks)
-
-
+@functools.cache
 def has_bf16() -> bool:
-    return _cpu_has("avx512_bf16", "amx_tile")
+    """Whether the CPU multiplies bfloat16 itself, and oneDNN is let to."""
+    with suppress(*_CHANGED_OPERATOR):
+        is_native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        return is_native and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return False
 
 
+@functools.cache
 def has_int8() -> bool:
-    """Without VNNI, oneDNN's byte products saturate at 16 bits."""
-    return available() and _cpu_has("vnni") and hasattr(torch.ops.onednn, "qconv_pointwise")
+    """Whether byte products are exact. Without either form of VNNI, they saturate at 16 bits."""
+    if not available():
+        return False
+    weight = torch.full((16, 16, 1, 1), 127, dtype=torch.int8, device="cpu")
+    x = torch.full((1, 16, 4, 4), 255, dtype=torch.uint8, device="cpu")
+    ones = torch.ones(16, dtype=torch.float32, device="cpu")
+    try:
+        sums = Int8Convolution(weight, scales=ones, bias=0 * ones, input_shape=x.shape)(x)
+    except _CHANGED_OPERATOR:
+        log.warning(f"torch {torch.__version__} lacks oneDNN's int8 convolution.")
+        return False
+    return bool((sums == 16 * 127 * 255).all())

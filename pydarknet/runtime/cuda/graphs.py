@@ -1,43 +1,85 @@
-"""CUDA graphs: the whole forward pass as one launch."""
+"""CUDA graphs: a whole function as one launch."""
 
-import threading
-from collections.abc import Callable
+import logging
+import math
 
 import torch
 from torch import Tensor
 
-_MOST_SHAPES = 8
-_lock = threading.Lock()  # A graph has one set of buffers, and cuDNN's flags are global.
+from pydarknet.runtime.backend import Function
+from pydarknet.runtime.cuda.flags import timed_algorithms
+
+log = logging.getLogger(__name__)
+_WARM_UP_PASSES = 2
+"""Tuning and compiling cannot happen during a capture."""
+_MOST_SHAPES = 4
+
+
+class Capture:
+    """A function recorded for one input buffer. If that fails, it runs the function itself."""
+
+    def __init__(self, function: Function, buffer: Tensor, stream: torch.cuda.Stream) -> None:
+        """`buffer` holds a real input. Nothing else may use `stream`, on the buffer's device."""
+        self.buffer = buffer
+        self._function = function
+        self._graph: torch.cuda.CUDAGraph | None = None
+        torch.cuda.synchronize(buffer.device)
+        with timed_algorithms(), torch.cuda.stream(stream):
+            for _ in range(_WARM_UP_PASSES):
+                expected = function(buffer)
+            try:
+                self._graph, self._outputs = _recorded(function, buffer, expected, stream)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                log.warning(f"CUDA cannot capture this network, so it runs more slowly: {error}")
+        torch.cuda.synchronize(buffer.device)
+
+    def __call__(self, source: Tensor) -> list[Tensor]:
+        """The results, which the next call overwrites."""
+        self.buffer[: len(source)].copy_(source)
+        if self._graph is None:
+            return self._function(self.buffer)
+        self._graph.replay()
+        return self._outputs
+
+
+def _recorded(
+    function: Function, buffer: Tensor, expected: list[Tensor], stream: torch.cuda.Stream
+) -> tuple[torch.cuda.CUDAGraph, list[Tensor]]:
+    graph = torch.cuda.CUDAGraph()
+    # torch's own capture stream is on whichever device captured first.
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        outputs = [output.clone() for output in function(buffer)]
+    for output in outputs:
+        output.fill_(math.nan)  # A graph that computes nothing must not pass by chance.
+    graph.replay()
+    for output, wanted in zip(outputs, expected, strict=True):
+        if not torch.allclose(output, wanted, rtol=1e-2, atol=1e-2, equal_nan=True):
+            raise RuntimeError("the first replay differs from the pass before it.")
+    return graph, outputs
 
 
 class Replay:
-    """Records a function once per input shape, then replays it and copies the results out."""
+    """Captures a function once per input shape. Runs of bytes share one roomy capture."""
 
-    def __init__(self, function: Callable[[Tensor], list[Tensor]], device: torch.device) -> None:
-        self.function, self.device = function, device
-        self._graphs: dict[torch.Size, tuple[torch.cuda.CUDAGraph, Tensor, list[Tensor]]] = {}
+    def __init__(self, function: Function, stream: torch.cuda.Stream) -> None:
+        self._function = function
+        self._stream = stream
+        self._captures: dict[tuple[int, ...], Capture] = {}
 
-    def __call__(self, images: Tensor) -> list[Tensor]:
-        with _lock, torch.cuda.device(self.device):
-            if images.shape not in self._graphs:
-                self._record(images.float().clone(memory_format=torch.channels_last))
-            graph, source, results = self._graphs[images.shape]
-            source.copy_(images)
-            graph.replay()
-            return [x.clone() for x in results]
+    def __call__(self, source: Tensor) -> list[Tensor]:
+        """The results, which the next call overwrites."""
+        is_run = source.ndim == 1
+        key = () if is_run else tuple(source.shape)
+        if key not in self._captures or len(self._captures[key].buffer) < len(source):
+            self._make_room(key, source.device)
+            buffer = torch.cat([source, torch.zeros_like(source)]) if is_run else source.clone()
+            self._captures[key] = Capture(self._function, buffer, self._stream)
+        return self._captures[key](source)
 
-    def _record(self, source: Tensor) -> None:
-        if len(self._graphs) == _MOST_SHAPES:
-            del self._graphs[next(iter(self._graphs))]
-        # TF32 keeps 10 bits of mantissa, which is not Darknet's fp32.
-        with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
-            side = torch.cuda.Stream()
-            side.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(side):
-                for _ in range(3):  # Tuning and compiling cannot happen while recording.
-                    self.function(source)
-            torch.cuda.current_stream().wait_stream(side)
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-                results = self.function(source)
-        self._graphs[source.shape] = graph, source, results
+    def _make_room(self, key: tuple[int, ...], device: torch.device) -> None:
+        torch.cuda.synchronize(device)  # A capture that goes must have finished its last replay.
+        self._captures.pop(key, None)
+        if len(self._captures) == _MOST_SHAPES:
+            del self._captures[next(iter(self._captures))]

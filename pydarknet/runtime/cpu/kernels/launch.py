@@ -5,10 +5,13 @@ is one loop, which calls kernels by address. Each is compiled when first used, a
 """
 
 import functools
+import hashlib
 import inspect
+import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,23 +21,36 @@ from numba import cfunc, config, njit, prange, set_num_threads, types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from pydarknet.runtime.cpu.kernels.simd import inlined
+from pydarknet.runtime.cpu.kernels import LANES, report_failure
+from pydarknet.runtime.cpu.kernels.simd import BFLOAT16_FLAG, FLOAT_BYTES, inlined
 
-Job = tuple[Tensor | int, ...]
+Argument = Tensor | np.ndarray | int
+Job = list[Argument]
 """A kernel's address, its scratch's place among the arguments and bytes per thread, then those."""
-_MOST = 20
+_JOB_LENGTH = 3 + 20
 _FLOATS = torch.empty(0, dtype=torch.float32, device="cpu")
 
 
-class _Local(threading.local):
+class _ThreadState(threading.local):
     threads = 0
-    jobs: list[Job] | None = None
+    """How many threads Numba was last told of."""
+    recorded: list[Job] | None = None
 
 
-_local = _Local()
+_state = _ThreadState()
+
+
+def _source_digest() -> str:
+    sources = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:12]
+
+
+_DIGEST = _source_digest()
 
 
 def _cached(compiler: Any, function: Callable[..., None]) -> Any:
+    # Numba watches only a function's own file, but it names the cache after the function.
+    function.__qualname__ = f"{function.__name__}_{_DIGEST}"
     try:
         return compiler(cache=True)(function)
     except (RuntimeError, OSError):  # Nowhere is writable, as in a read-only container.
@@ -44,51 +60,80 @@ def _cached(compiler: Any, function: Callable[..., None]) -> Any:
 class Kernel:
     """A function of its thread's number, the number of threads, and whole numbers.
 
-    Callers leave out the first two, and may give contiguous tensors, which arrive as buffers.
+    Callers name every argument but the first two. Contiguous tensors and arrays arrive as buffers.
+    For `scratch`, callers give a count of floats, and each thread gets that many of its own.
     """
 
     def __init__(self, work: Callable[..., None]) -> None:
-        self.work = work
+        self._work = work
+        self._parameters = list(inspect.signature(work).parameters)[2:]
+
+    def compiles(self) -> bool:
+        """Whether it can be called. The first time, that compiles it or loads it from disk."""
+        return self._compiled is not None
+
+    def __call__(self, **named: Argument) -> None:
+        if len(named) != len(self._parameters):
+            raise TypeError(f"{self._work.__name__} takes {', '.join(self._parameters)}.")
+        arguments = [named[name] for name in self._parameters]
+        place = -1
+        floats = 0
+        if "scratch" in named:
+            place = self._parameters.index("scratch")
+            floats = LANES * math.ceil(int(named["scratch"]) / LANES)
+            arguments[place] = _FLOATS.new_empty(torch.get_num_threads(), 1, 1, floats)
+        job = [self._compiled.address, place, FLOAT_BYTES * floats, *arguments]
+        if _state.recorded is None:
+            launch(np.array([as_numbers(job)], np.int64))
+        else:
+            _state.recorded.append(job)
 
     @functools.cached_property
     def _compiled(self) -> Any:
-        signature = types.void(*[types.intp] * len(inspect.signature(self.work).parameters))
-        return _cached(
-            functools.partial(cfunc, signature, error_model="numpy", _nrt=False), self.work
-        )
-
-    def __call__(self, *arguments: Tensor | int, scratch: int = 0) -> None:
-        """With `scratch`, a last argument is that many floats of each thread's own."""
-        scratch += -scratch % 16
-        memory = [_FLOATS.new_empty(torch.get_num_threads(), 1, 1, scratch)] if scratch else []
-        job = self._compiled.address, len(arguments), 4 * scratch, *arguments, *memory
-        if _local.jobs is None:
-            launch(np.array([as_numbers(job)]))
-        else:
-            _local.jobs.append(job)
+        signature = types.void(*[types.intp] * (2 + len(self._parameters)))
+        compiler = functools.partial(cfunc, signature, error_model="numpy", _nrt=False)
+        try:
+            return _cached(compiler, self._work)
+        except Exception as error:  # A newer Numba can break our use of its internals in any way.
+            report_failure(error)
+            return None
 
 
 @contextmanager
 def recording() -> Iterator[list[Job]]:
     """Collect this thread's calls, and do not run them."""
-    _local.jobs = []
+    _state.recorded = []
     try:
-        yield _local.jobs
+        yield _state.recorded
     finally:
-        _local.jobs = None
+        _state.recorded = None
 
 
 def as_numbers(job: Job) -> list[int]:
-    numbers = [x if isinstance(x, int) else x.data_ptr() + (x.dtype is torch.bfloat16) for x in job]
-    return numbers + [0] * (3 + _MOST - len(numbers))
+    """A job as `launch` takes it."""
+    numbers = [x if isinstance(x, int) else _buffer(x) for x in job]
+    return numbers + [0] * (_JOB_LENGTH - len(numbers))
+
+
+def _buffer(values: Tensor | np.ndarray) -> int:
+    if isinstance(values, np.ndarray):
+        return values.ctypes.data
+    flag = BFLOAT16_FLAG if values.dtype is torch.bfloat16 else 0
+    return values.data_ptr() + flag
 
 
 def launch(jobs: np.ndarray) -> None:
+    """Run jobs one after another, each on all threads."""
     threads = torch.get_num_threads()
-    if threads > 1 and threads != _local.threads:  # OpenMP is slow to resize its group.
+    if threads > 1 and threads != _state.threads:  # OpenMP is slow to resize its team.
         set_num_threads(min(threads, config.NUMBA_NUM_THREADS))
-        _local.threads = threads
+        _state.threads = threads
     _launch(jobs, threads)
+
+
+def try_launching() -> None:
+    """Raise now if Numba cannot build the loop."""
+    launch(np.zeros((0, _JOB_LENGTH), np.int64))
 
 
 @intrinsic
@@ -97,23 +142,22 @@ def _call(_: Any, job: Any, thread: Any, threads: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         job, thread, threads = values
-        word, arguments = job.type, [thread, threads]
+        word = job.type
         start = builder.inttoptr(job, word.as_pointer())
-        address, place, stride, *numbers = (
-            builder.load(builder.gep(start, [word(i)])) for i in range(3 + _MOST)
-        )
-        for i, number in enumerate(numbers):
-            is_scratch = builder.icmp_signed("==", place, word(i))
-            shift = builder.select(is_scratch, builder.mul(thread, stride), word(0))
+        fields = [builder.load(builder.gep(start, [word(i)])) for i in range(_JOB_LENGTH)]
+        address, scratch_place, scratch_bytes, *numbers = fields
+        arguments = [thread, threads]
+        for place, number in enumerate(numbers):
+            is_scratch = builder.icmp_signed("==", scratch_place, word(place))
+            shift = builder.select(is_scratch, builder.mul(thread, scratch_bytes), word(0))
             arguments.append(builder.add(number, shift))
         kind = ir.FunctionType(ir.VoidType(), [word] * len(arguments))
         builder.call(builder.inttoptr(address, kind.as_pointer()), arguments)
 
-    return types.none(*[types.intp] * 3), generate
+    return types.none(types.intp, types.intp, types.intp), generate
 
 
-@functools.partial(_cached, functools.partial(njit, parallel=True, nogil=True))
-def _launch(jobs: np.ndarray, threads: int) -> None:
+def _run_jobs(jobs: np.ndarray, threads: int) -> None:
     for step in range(len(jobs)):
         job = jobs[step].ctypes.data
         if threads == 1:  # Numba's threads would abort a forked worker.
@@ -121,6 +165,9 @@ def _launch(jobs: np.ndarray, threads: int) -> None:
         else:
             for thread in prange(threads):
                 _call(job, thread, threads)
+
+
+_launch = _cached(functools.partial(njit, parallel=True, nogil=True), _run_jobs)
 
 
 @inlined

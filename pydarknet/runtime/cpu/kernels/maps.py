@@ -2,9 +2,9 @@
 
 import math
 
+from pydarknet.runtime.cpu.kernels import LANES, MISH, SLOPE_UNIT
 from pydarknet.runtime.cpu.kernels.launch import Kernel, share
 from pydarknet.runtime.cpu.kernels.simd import (
-    LANES,
     Buffer,
     Vector,
     broadcast,
@@ -24,15 +24,13 @@ from pydarknet.runtime.cpu.kernels.simd import (
     write_bytes,
 )
 
-MISH = -1
-
 
 @inlined
 def activated(x: Vector, activation: int) -> Vector:
-    """`activation` is a slope below zero in thousandths, or -1 for mish, or -2 for swish."""
+    """`activation` is one of `ACTIVATION_CODES`."""
     if activation >= 0:
-        return maximum(x, x * (activation * 0.001))
-    # The exponential, to float32's precision. Past -80..20 both functions are straight.
+        return maximum(x, x * (activation * SLOPE_UNIT))
+    # The exponential, to float32's precision. Past -80..20 mish and swish are straight.
     bounded = minimum(maximum(x, -80), 20)
     power = round_product(bounded, 1 / math.log(2))
     r = bounded - power * 0.693359375 + power * 2.12194440e-4  # ln 2: an exact part, and the rest
@@ -46,12 +44,14 @@ def activated(x: Vector, activation: int) -> Vector:
 def finish(x: Vector, activation: int, residual: Buffer, out: Buffer, to: int, count: int) -> None:
     """Activate, add the residual unless its buffer is 0, and write."""
     x = activated(x, activation)
-    write(out, to, x + read(residual, to, count) if residual else x, count)
+    if residual:
+        x = x + read(residual, to, count)
+    write(out, to, x, count)
 
 
 @Kernel
 def activate(
-    thread: int, threads: int, size: int, activation: int, residual: Buffer, x: Buffer
+    thread: int, threads: int, x: Buffer, size: int, activation: int, residual: Buffer
 ) -> None:
     """In place."""
     start, stop = share(size // LANES, thread, threads)
@@ -68,24 +68,26 @@ def quantize(
     height: int,
     width: int,
     channels: int,
-    margin: int,
+    padding: int,
     activation: int,
     scale: Buffer,
-    zero: Buffer,
+    zero_point: Buffer,
     out: Buffer,
 ) -> None:
-    """Bytes of activated x * scale + zero, by channel, inside a margin that holds `zero`."""
-    tall, wide = height + 2 * margin, width + 2 * margin
-    start, stop = share(images * tall, thread, threads)
+    """Bytes of activated x * scale + zero_point, by channel, inside a padding of zero points."""
+    out_height = height + 2 * padding
+    out_width = width + 2 * padding
+    start, stop = share(images * out_height, thread, threads)
     for line in range(start, stop):
-        image, row = line // tall, line % tall - margin
-        for column in range(-margin, width + margin):
+        image = line // out_height
+        row = line % out_height - padding
+        for column in range(-padding, width + padding):
             at = ((image * height + row) * width + column) * channels
-            to = (line * wide + column + margin) * channels
-            inside = 0 <= row < height and 0 <= column < width
+            to = (line * out_width + column + padding) * channels
+            is_inside = 0 <= row < height and 0 <= column < width
             for c in range(0, channels, LANES):
-                value = activated(read(x, at + c, LANES), activation) if inside else splat(0)
-                value = value * load(scale, c) + load(zero, c)
+                value = activated(read(x, at + c, LANES), activation) if is_inside else splat(0)
+                value = value * load(scale, c) + load(zero_point, c)
                 write_bytes(out, to + c, minimum(maximum(value, 0), 255), LANES)
 
 
@@ -100,27 +102,30 @@ def max_pool(
     channels: int,
     size: int,
     stride: int,
-    margin: int,
+    padding: int,
     out: Buffer,
-    tall: int,
-    wide: int,
-    columns: Buffer,
+    out_height: int,
+    out_width: int,
+    scratch: Buffer,
 ) -> None:
     """Down each column into a row of scratch, then along that."""
-    start, stop = share(images * tall, thread, threads)
+    pitch = width * channels
+    start, stop = share(images * out_height, thread, threads)
     for line in range(start, stop):
-        image, top, pitch = line // tall, line % tall * stride - margin, width * channels
+        image = line // out_height
+        top = line % out_height * stride - padding
         for at in range(0, pitch, LANES):
             best = splat(-math.inf)
             for row in range(max(top, 0), min(top + size, height)):
                 best = maximum(best, read(x, (image * height + row) * pitch + at, pitch - at))
-            store(columns, at, best)
-        for column in range(wide):
-            left, to = column * stride - margin, (line * wide + column) * channels
+            store(scratch, at, best)
+        for column in range(out_width):
+            left = column * stride - padding
+            to = (line * out_width + column) * channels
             for c in range(0, channels, LANES):
                 best = splat(-math.inf)
                 for j in range(max(left, 0), min(left + size, width)):
-                    best = maximum(best, load(columns, j * channels + c))
+                    best = maximum(best, load(scratch, j * channels + c))
                 write(out, to + c, best, channels - c)
 
 
@@ -134,32 +139,29 @@ def resample(
     tops: Buffer,
     bottoms: Buffer,
     downs: Buffer,
-    tall: int,
+    out_height: int,
     lefts: Buffer,
     rights: Buffer,
     acrosses: Buffer,
-    wide: int,
+    out_width: int,
     out: Buffer,
     out_pitch: int,
-    line: Buffer,
+    scratch: Buffer,
 ) -> None:
-    """Blend BGR bytes into RGB floats in 0..1. See `media.fitting.taps`."""
-    start, stop = share(tall, thread, threads)
+    """Blend BGR bytes into RGB floats in 0..1: two rows into scratch, then along that."""
+    start, stop = share(out_height, thread, threads)
     for y in range(start, stop):
-        top, bottom, down = (
-            integer(tops, y) * pitch,
-            integer(bottoms, y) * pitch,
-            broadcast(downs, y),
-        )
+        top = integer(tops, y) * pitch
+        bottom = integer(bottoms, y) * pitch
+        down = broadcast(downs, y)
         for at in range(0, pitch + LANES, LANES):
             upper = read_bytes(pixels, top + at, pitch - at)
             lower = read_bytes(pixels, bottom + at, pitch - at)
-            store(line, at, (upper + down * (lower - upper)) * (1 / 255))
-        for x in range(wide):
-            left, right = (
-                load(line, integer(lefts, x) * channels),
-                load(line, integer(rights, x) * channels),
-            )
+            store(scratch, at, (upper + down * (lower - upper)) * (1 / 255))
+        for x in range(out_width):
+            left = load(scratch, integer(lefts, x) * channels)
+            right = load(scratch, integer(rights, x) * channels)
             value = left + broadcast(acrosses, x) * (right - left)
-            value = swap_red_and_blue(value) if channels > 1 else value
+            if channels > 1:
+                value = swap_red_and_blue(value)
             write(out, y * out_pitch + x * channels, value, channels)

@@ -8,7 +8,8 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
-from pydarknet.runtime.cpu.kernels.simd import FAST, FLOATS, LANES, Buffer, inlined, repeat
+from pydarknet.runtime.cpu.kernels import LANES
+from pydarknet.runtime.cpu.kernels.simd import FAST, FLOATS, Buffer, inlined, offset, repeat
 
 _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 BLOCK, WIDEST = (8, 3 * LANES) if "+avx512f" in _FEATURES else (6, LANES)
@@ -22,12 +23,13 @@ def _prefetch(builder: Any, place: Any) -> None:
     for_reading, into_level_2, data = map(ir.IntType(32), (0, 2, 1))
     arguments = place, for_reading, into_level_2, data
     kind = ir.FunctionType(ir.VoidType(), [x.type for x in arguments])
-    builder.call(
-        cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), arguments
-    )
+    prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(prefetch, arguments)
 
 
 def _product(vectors: int, block: int = BLOCK) -> Any:
+    """An intrinsic for `block` rows times a panel that is `vectors` wide."""
+
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         rows, step, panel, depth, out, out_step, upcoming = values
 
@@ -75,17 +77,11 @@ def multiply(
 
     The count is rounded up to half a block. Meanwhile, the next panel is fetched from memory.
     """
-    upcoming = panel + 4 * depth * span
+    upcoming = offset(panel, depth * span)
     for first in range(0, count, BLOCK):
-        job = (
-            rows + 4 * first * step,
-            step,
-            panel,
-            depth,
-            out + 4 * first * out_step,
-            out_step,
-            upcoming,
-        )
+        block = offset(rows, first * step)
+        sums = offset(out, first * out_step)
+        job = block, step, panel, depth, sums, out_step, upcoming
         is_whole = count - first > BLOCK // 2
         if span == LANES or WIDEST == LANES:
             _one(*job) if is_whole else _half_one(*job)
@@ -93,4 +89,4 @@ def multiply(
             _two(*job) if is_whole else _half_two(*job)
         else:
             _three(*job) if is_whole else _half_three(*job)
-        upcoming += 4 * depth * LANES
+        upcoming = offset(upcoming, depth * LANES)

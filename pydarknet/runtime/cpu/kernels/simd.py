@@ -16,10 +16,16 @@ from numba import njit, types
 from numba.core.cgutils import get_or_insert_function
 from numba.extending import intrinsic, models, overload, register_model
 
+from pydarknet.runtime.cpu.kernels import LANES
+
 Buffer = int
 Vector = Any
-LANES = 16
-_FLOAT, _WORD, _HALF, _BYTE = ir.FloatType(), ir.IntType(32), ir.IntType(16), ir.IntType(8)
+BFLOAT16_FLAG = 1
+FLOAT_BYTES = 4
+_FLOAT = ir.FloatType()
+_WORD = ir.IntType(32)
+_HALF = ir.IntType(16)
+_BYTE = ir.IntType(8)
 FLOATS = ir.VectorType(_FLOAT, LANES)
 _WORDS = ir.VectorType(_WORD, LANES)
 FAST = ("contract", "arcp", "nsz")
@@ -38,13 +44,14 @@ class _VectorModel(models.PrimitiveModel):
 _VECTOR = _VectorType("Vector")
 
 
-def _spread(context: Any, builder: Any, value: Any, kind: Any) -> Any:
+def _as_vector(context: Any, builder: Any, value: Any, kind: Any) -> Any:
     if kind == _VECTOR:
         return value
     return repeat(builder, context.cast(builder, value, kind, types.float32))
 
 
 def repeat(builder: Any, scalar: Any) -> Any:
+    """LLVM code for a scalar in every lane."""
     first = builder.insert_element(ir.VectorType(scalar.type, LANES)(None), scalar, _WORD(0))
     return builder.shuffle_vector(first, first, _WORDS(0))
 
@@ -56,7 +63,7 @@ def _lanewise(emit: Callable[[Any, Any, Any], Any]) -> Any:
     def function(_: Any, left: Any, right: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             pairs = zip(values, signature.args, strict=True)
-            return emit(builder, *(_spread(context, builder, *pair) for pair in pairs))
+            return emit(builder, *(_as_vector(context, builder, *pair) for pair in pairs))
 
         return _VECTOR(left, right), generate
 
@@ -100,16 +107,20 @@ times_power_of_two = _lanewise(_shift_exponent)
 
 @intrinsic
 def splat(_: Any, value: Any) -> Any:
+    """A number in every lane."""
+
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return _spread(context, builder, values[0], value)
+        return _as_vector(context, builder, values[0], value)
 
     return _VECTOR(value), generate
 
 
 @intrinsic
 def swap_red_and_blue(_: Any, vector: Any) -> Any:
+    """With the first and third lanes exchanged."""
+
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.shuffle_vector(*values * 2, _WORDS([2, 1, 0, *range(3, LANES)]))
+        return builder.shuffle_vector(values[0], values[0], _WORDS([2, 1, 0, *range(3, LANES)]))
 
     return _VECTOR(_VECTOR), generate
 
@@ -123,16 +134,17 @@ def _access(item: Any, result: Any, extra: list[Any], emit: Callable[..., Any]) 
         return emit(builder, builder.gep(start, [index]), *rest)
 
     typed = result(types.intp, types.intp, *extra), generate
+    # Numba counts an intrinsic's parameters, so there is one for each length of `extra`.
     typers = [lambda _, a, i: typed, lambda _, a, i, x: typed, lambda _, a, i, x, y: typed]
     return intrinsic(typers[len(extra)])
 
 
 def _masked(builder: Any, action: str, place: Any, lanes: Any, count: Any) -> Any:
     """Load or store the first `count` lanes only. A load takes the others from `lanes`."""
-    mask = builder.icmp_signed(
-        "<", _WORDS(list(range(LANES))), repeat(builder, builder.trunc(count, _WORD))
-    )
-    place, is_load = builder.bitcast(place, lanes.type.as_pointer()), action == "load"
+    numbers = _WORDS(list(range(LANES)))
+    mask = builder.icmp_signed("<", numbers, repeat(builder, builder.trunc(count, _WORD)))
+    place = builder.bitcast(place, lanes.type.as_pointer())
+    is_load = action == "load"
     operands = [place, _WORD(1), mask, lanes] if is_load else [lanes, place, _WORD(1), mask]
     kind = ir.FunctionType(lanes.type if is_load else ir.VoidType(), [x.type for x in operands])
     name = f"llvm.masked.{action}.v{LANES}{lanes.type.element.intrinsic_name}.p0"
@@ -142,9 +154,8 @@ def _masked(builder: Any, action: str, place: Any, lanes: Any, count: Any) -> An
 
 def _reader(item: Any, widen: Callable[[Any, Any], Any]) -> Any:
     def emit(builder: Any, place: Any, count: Any) -> Any:
-        return widen(
-            builder, _masked(builder, "load", place, ir.VectorType(item, LANES)(None), count)
-        )
+        zeros = ir.VectorType(item, LANES)(None)
+        return widen(builder, _masked(builder, "load", place, zeros, count))
 
     return _access(item, _VECTOR, [types.intp], emit)
 
@@ -187,8 +198,10 @@ integer = _access(ir.IntType(64), types.int64, [], lambda builder, at: builder.l
 read_bytes = _reader(_BYTE, lambda builder, lanes: builder.uitofp(lanes, FLOATS))
 write_bytes = _writer(_BYTE, _to_bytes)
 """The values must already be within 0..255."""
-_read_floats, _write_floats = _reader(_FLOAT, lambda _, x: x), _writer(_FLOAT, lambda _, x: x)
-_read_bf16, _write_bf16 = _reader(_HALF, _from_bf16), _writer(_HALF, _to_bf16)
+_read_floats = _reader(_FLOAT, lambda _, x: x)
+_write_floats = _writer(_FLOAT, lambda _, x: x)
+_read_bf16 = _reader(_HALF, _from_bf16)
+_write_bf16 = _writer(_HALF, _to_bf16)
 
 inlined = njit(
     forceinline=True,
@@ -200,17 +213,30 @@ inlined = njit(
 
 
 @inlined
+def offset(buffer: Buffer, floats: int) -> Buffer:
+    """The buffer that starts so many float32 values further on."""
+    return buffer + FLOAT_BYTES * floats
+
+
+@inlined
+def ceil_div(amount: int, unit: int) -> int:
+    """How many units cover an amount."""
+    return (amount + unit - 1) // unit
+
+
+@inlined
 def read(buffer: Buffer, index: int, count: int) -> Vector:
     """The first `count` lanes from a map, and zeros in the rest."""
-    return (
-        _read_bf16(buffer - 1, index, count) if buffer & 1 else _read_floats(buffer, index, count)
-    )
+    if buffer & BFLOAT16_FLAG:
+        return _read_bf16(buffer - BFLOAT16_FLAG, index, count)
+    return _read_floats(buffer, index, count)
 
 
 @inlined
 def write(buffer: Buffer, index: int, vector: Vector, count: int) -> None:
-    if buffer & 1:
-        _write_bf16(buffer - 1, index, vector, count)
+    """The first `count` lanes into a map."""
+    if buffer & BFLOAT16_FLAG:
+        _write_bf16(buffer - BFLOAT16_FLAG, index, vector, count)
     elif count >= LANES:
         store(buffer, index, vector)
     else:

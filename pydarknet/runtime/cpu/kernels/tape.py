@@ -11,12 +11,19 @@ from pydarknet.runtime.cpu.kernels.launch import as_numbers, launch, recording
 
 _ABSOLUTE, _SOURCE, _RESULT, _ARENA = range(4)
 """What a number in a job is counted from."""
+_CACHE_LINE = 64
 
 
-class _Life(NamedTuple):
-    first: int
-    last: int
+class _Lifetime(NamedTuple):
+    first_step: int
+    last_step: int
     size: int
+
+
+class _Allocation(NamedTuple):
+    start: int
+    stop: int
+    last_step: int
 
 
 class Tape:
@@ -29,45 +36,49 @@ class Tape:
     def __init__(self, function: Callable[[Tensor], Tensor], source: Tensor) -> None:
         with recording() as jobs:
             result = function(source)
-        maps = [
+        uses = [
             (step, place, x)
             for step, job in enumerate(jobs)
             for place, x in enumerate(job)
             if isinstance(x, Tensor) and x.ndim == 4
         ]
         homes = {source.data_ptr(): (_SOURCE, 0), result.data_ptr(): (_RESULT, 0)}
-        lives: dict[int, _Life] = {}
-        for step, _, x in maps:
-            if (address := x.data_ptr()) not in homes:
-                first = lives[address].first if address in lives else step
-                lives[address] = _Life(first, step, x.nbytes + -x.nbytes % 64)
-        starts, self._arena_bytes = _pack(lives.values())
-        homes |= {address: (_ARENA, start) for address, start in zip(lives, starts, strict=True)}
+        lifetimes: dict[int, _Lifetime] = {}
+        for step, _, x in uses:
+            address = x.data_ptr()
+            if address not in homes:
+                first_step = lifetimes[address].first_step if address in lifetimes else step
+                lifetimes[address] = _Lifetime(first_step, step, x.nbytes + -x.nbytes % _CACHE_LINE)
+        allocations = _allocate(lifetimes.values())
+        for address, allocation in zip(lifetimes, allocations, strict=True):
+            homes[address] = _ARENA, allocation.start
 
-        self._numbers = np.array([as_numbers(job) for job in jobs])
+        self._numbers = np.array([as_numbers(job) for job in jobs], np.int64)
         self._origins = np.full_like(self._numbers, _ABSOLUTE)
-        for step, place, x in maps:
-            self._origins[step, place], start = homes[x.data_ptr()]
+        for step, place, x in uses:
+            origin, start = homes[x.data_ptr()]
+            self._origins[step, place] = origin
             self._numbers[step, place] += start - x.data_ptr()
-        self._layout, self._dtype = (result.shape, result.stride()), result.dtype
+        self._arena_bytes = max((allocation.stop for allocation in allocations), default=0)
+        self._shape = result.shape
+        self._strides = result.stride()
+        self._dtype = result.dtype
 
     def __call__(self, source: Tensor) -> Tensor:
-        result = source.new_empty_strided(*self._layout, dtype=self._dtype)
+        result = source.new_empty_strided(self._shape, self._strides, dtype=self._dtype)
         arena = source.new_empty(self._arena_bytes, dtype=torch.uint8)
-        origins = np.array([0, source.data_ptr(), result.data_ptr(), arena.data_ptr()])
+        origins = np.array([0, source.data_ptr(), result.data_ptr(), arena.data_ptr()], np.int64)
         launch(self._numbers + origins[self._origins])
         return result
 
 
-def _pack(lives: Iterable[_Life]) -> tuple[list[int], int]:
-    """For each, the lowest place that is free when it is born. Also the room that all need."""
-    starts, room, taken = [], 0, list[tuple[int, int, int]]()
-    for life in lives:
-        start, taken = 0, sorted(other for other in taken if other[2] >= life.first)
-        for begin, end, _ in taken:
-            if start + life.size > begin:
-                start = end
-        taken.append((start, start + life.size, life.last))
-        starts.append(start)
-        room = max(room, start + life.size)
-    return starts, room
+def _allocate(lifetimes: Iterable[_Lifetime]) -> list[_Allocation]:
+    """For each map, the lowest place in the arena that is free when it is first written."""
+    allocations: list[_Allocation] = []
+    for lifetime in lifetimes:
+        start = 0
+        for other in sorted(x for x in allocations if x.last_step >= lifetime.first_step):
+            if start + lifetime.size > other.start:
+                start = other.stop
+        allocations.append(_Allocation(start, start + lifetime.size, lifetime.last_step))
+    return allocations

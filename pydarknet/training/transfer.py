@@ -5,50 +5,58 @@ import math
 from collections.abc import Hashable, Sequence
 
 import numpy as np
+import torch
 
+from pydarknet.data.class_matching import match_classes
 from pydarknet.model.graph import Graph
 from pydarknet.model.layers import Layer
 from pydarknet.model.layers.convolution import Convolutional
 from pydarknet.model.layers.heads import Head
 from pydarknet.model.layers.joins import Join, Route, Sam, Shortcut
 from pydarknet.model.layers.pooling import MaxPool
-from pydarknet.model.weights import Weights
-from pydarknet.network import Network
+from pydarknet.model.weights import Tensors, Weights
+from pydarknet.network import initialized
 
 log = logging.getLogger(__name__)
-Tensors = dict[str, np.ndarray]
 _OPEN_GATE = 5.0
 """The logit of a new gate: open to 99.3%, yet still able to learn."""
 
 
-def carry_over(source: Weights | None, graph: Graph, names: Sequence[str]) -> Weights:
+def carry_over(
+    source: Weights | None, graph: Graph, names: Sequence[str], seed: int = 0
+) -> Weights:
     """Starting values for `graph`: the source's where it has a counterpart, else new ones."""
-    tensors = Network(Weights(graph)).weights().tensors
-    predictors = {head.index - 1: head for head in graph.heads}
-    for index, head in predictors.items():
+    tensors = initialized(Weights(graph), torch.Generator().manual_seed(seed)).tensors
+    heads = {head.index - 1: head for head in graph.heads}
+    for index, head in heads.items():
         _set_priors(tensors, index, head)
     if source is None:
         log.info("No weights were given, so every layer starts at random.")
         return Weights(graph, tensors, list(names))
 
-    pairs, carried = counterparts(source.graph, graph), set()
-    for index in sorted(index for index in pairs if pairs[index] < source.layers_held):
-        theirs = source.graph.layers[pairs[index]]
-        values = {s.name: source.tensors[f"{theirs.index}.{s.name}"] for s in theirs.stored()}
-        if index in predictors:
-            rows = _matching_rows(source, theirs.index, predictors[index], names)
-            values = {
-                name: _with_rows(tensors[f"{index}.{name}"], array, rows)
-                for name, array in values.items()
-            }
-        elif index == 0 and isinstance(theirs, Convolutional):
-            values["conv.weight"] = _for_channels(values["conv.weight"], graph.image.channels)
-        if all(tensors[f"{index}.{name}"].shape == array.shape for name, array in values.items()):
-            tensors.update({f"{index}.{name}": array for name, array in values.items()})
+    pairs = counterparts(source.graph, graph)
+    classes = match_classes(source.names, source.graph.classes, names)
+    held = source.layers_held
+    carried = set()
+    for index, other in pairs.items():
+        if other >= held:
+            continue
+        theirs = source.graph.layers[other]
+        values = {}
+        for stored in theirs.stored():
+            key = f"{index}.{stored.name}"
+            values[key] = source.tensors[f"{other}.{stored.name}"]
+            if index in heads:
+                rows = _matching_rows(source.graph, other, heads[index], classes)
+                values[key] = _with_rows(tensors[key], values[key], rows)
+        if index == 0 and index not in heads and isinstance(theirs, Convolutional):
+            values["0.conv.weight"] = _for_channels(values["0.conv.weight"], graph.image.channels)
+        if all(tensors[key].shape == array.shape for key, array in values.items()):
+            tensors.update(values)
             carried.add(index)
     new = [layer for layer in graph.layers if layer.stored() and layer.index not in carried]
     _start_as_identity(tensors, graph, {layer.index for layer in new} - set(pairs))
-    _report(source, graph, names, len(carried), new)
+    _report(source, graph, classes, len(carried), new)
     return Weights(graph, tensors, list(names))
 
 
@@ -57,8 +65,10 @@ def counterparts(source: Graph, target: Graph) -> dict[int, int]:
 
     It is the common subsequence with the most parameters, taking earlier layers first.
     """
-    theirs, ours = _signatures(source), _signatures(target)
-    old, new = list(theirs), list(ours)
+    theirs = _signatures(source)
+    ours = _signatures(target)
+    old = list(theirs)
+    new = list(ours)
     worth = [[0] * (len(old) + 1) for _ in range(len(new) + 1)]
 
     def paired(i: int, j: int) -> int:
@@ -69,22 +79,31 @@ def counterparts(source: Graph, target: Graph) -> dict[int, int]:
     for i in reversed(range(len(new))):
         for j in reversed(range(len(old))):
             worth[i][j] = max(worth[i + 1][j], worth[i][j + 1], paired(i, j))
-    pairs, i, j = {}, 0, 0
+    pairs = {}
+    i = 0
+    j = 0
     while i < len(new) and j < len(old):
         if worth[i][j] == paired(i, j):
-            pairs[new[i]], i, j = old[j], i + 1, j + 1
+            pairs[new[i]] = old[j]
+            i += 1
+            j += 1
+        elif worth[i][j] == worth[i + 1][j]:
+            i += 1
         else:
-            i, j = (i + 1, j) if worth[i][j] == worth[i + 1][j] else (i, j + 1)
+            j += 1
     return pairs
 
 
 def _signatures(graph: Graph) -> dict[int, Hashable]:
     """What must agree for two layers to be counterparts, whatever the input size."""
     joins = [layer for layer in graph.layers if isinstance(layer, Join)]
-    predictors, signatures = set(graph.results), dict[int, Hashable]()
-    for layer in (layer for layer in graph.layers if layer.stored()):
+    feeds_head = {head.index - 1 for head in graph.heads}
+    signatures: dict[int, Hashable] = {}
+    for layer in graph.layers:
+        if not layer.stored():
+            continue
         shapes: Hashable = tuple((s.name, s.shape) for s in layer.stored())
-        if layer.index in predictors and graph.heads:
+        if layer.index in feeds_head:
             shapes = tuple((s.name, s.shape[1:]) for s in layer.stored())
         elif layer.index == 0:
             shapes = tuple((s.name, s.shape[:1], s.shape[2:]) for s in layer.stored())
@@ -105,33 +124,24 @@ def _set_priors(tensors: Tensors, index: int, head: Head) -> None:
 
 
 def _matching_rows(
-    source: Weights, index: int, head: Head, names: Sequence[str]
+    source: Graph, index: int, head: Head, classes: Sequence[int | None]
 ) -> list[int | None]:
-    """For each filter of a head's convolution, the source's filter with the same meaning."""
-    theirs = source.graph.layers[min(index + 1, len(source.graph.layers) - 1)]
-    if not isinstance(theirs, Head) or (theirs.kind, theirs.logistic) != (head.kind, head.logistic):
+    """For each filter of a head's convolution, the filter of the source's that means the same."""
+    theirs = next((other for other in source.heads if other.index == index + 1), None)
+    if theirs is None or theirs.kind != head.kind or theirs.logistic != head.logistic:
         return [None] * head.shape.channels
     slots = list(range(len(head.slots)))
     if len(theirs.slots) != len(slots):
-        old, new = (np.log(np.take(h.all_anchors, h.slots, 0) + 1e-9) for h in (theirs, head))
+        old = np.log(np.array(theirs.own_anchors) + 1e-9)
+        new = np.log(np.array(head.own_anchors) + 1e-9)
         slots = abs(new[:, None] - old).sum(2).argmin(1).tolist()
-    first = head.box_fields + 1
-    fields = [*range(first), *(c if c is None else first + c for c in _classes(source, names))]
-    return [f if f is None else slot * theirs.fields + f for slot in slots for f in fields]
-
-
-def _classes(source: Weights, names: Sequence[str]) -> list[int | None]:
-    """The source's class of each name. With as many classes, a renamed one keeps its place."""
-    old, new = ([name.casefold() for name in each] for each in (source.names or (), names))
-    numbers = {name: number for number, name in enumerate(old)}
-    taken = {numbers.get(name) for name in new}
-    same_count = source.graph.classes == len(new)
-    if same_count and old == new:
-        return list(range(len(new)))
-    return [
-        numbers.get(name, number if same_count and number not in taken else None)
-        for number, name in enumerate(new)
-    ]
+    first_class = head.box_fields + 1
+    rows: list[int | None] = []
+    for slot in slots:
+        start = slot * theirs.fields
+        rows += range(start, start + first_class)
+        rows += [None if number is None else start + first_class + number for number in classes]
+    return rows
 
 
 def _with_rows(fresh: np.ndarray, old: np.ndarray, rows: Sequence[int | None]) -> np.ndarray:
@@ -144,9 +154,8 @@ def _for_channels(kernel: np.ndarray, channels: int) -> np.ndarray:
         return kernel.sum(1, keepdims=True)
     if kernel.shape[1] == 1:
         return kernel.repeat(channels, 1) / channels
-    return np.pad(
-        kernel[:, :channels], [(0, 0), (0, max(channels - kernel.shape[1], 0))] + [(0, 0)] * 2
-    )
+    missing = max(channels - kernel.shape[1], 0)
+    return np.pad(kernel[:, :channels], [(0, 0), (0, missing), (0, 0), (0, 0)])
 
 
 def _start_as_identity(tensors: Tensors, graph: Graph, inserted: set[int]) -> None:
@@ -177,22 +186,20 @@ def _ends_spp(layer: Layer, layers: Sequence[Layer]) -> bool:
         isinstance(layer, Convolutional)
         and isinstance(route, Route)
         and isinstance(layers[route.sources[0]], MaxPool)
-        and (layer.size, layer.groups, layer.filters) == (1, 1, route.inputs[-1].channels)
+        and layer.size == 1
+        and layer.groups == 1
+        and layer.filters == route.inputs[-1].channels
     )
 
 
 def _report(
-    source: Weights, graph: Graph, names: Sequence[str], carried: int, new: Sequence[Layer]
+    source: Weights, graph: Graph, classes: Sequence[int | None], carried: int, new: Sequence[Layer]
 ) -> None:
     share = 1 - sum(layer.parameters for layer in new) / graph.parameters
     fresh = f" New layers: {', '.join(str(layer.index) for layer in new)}." if new else ""
     total = carried + len(new)
     log.info(f"Carried over {carried} of {total} layers with weights, {share:.1%} by size.{fresh}")
-    classes = _classes(source, names)
-    if source.layers_held == len(source.graph.layers) and classes != list(
-        range(source.graph.classes)
-    ):
+    if source.is_whole and classes != list(range(source.graph.classes)):
         kept = sum(number is not None for number in classes)
-        log.info(
-            f"The heads keep their box and objectness rows, and {kept} of {len(names)} class rows."
-        )
+        share_kept = f"{kept} of {len(classes)} class rows"
+        log.info(f"The heads keep their box and objectness rows, and {share_kept}.")

@@ -1,0 +1,71 @@
+"""Running a detector over a command's sources, and passing its results on."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from pydarknet.errors import DarknetError
+
+if TYPE_CHECKING:
+    from pydarknet.inference.detector import Detector
+    from pydarknet.inference.outputs import Sink
+    from pydarknet.media.video import Video
+
+log = logging.getLogger(__name__)
+_FEW_IMAGES = 8
+
+
+class Failures:
+    """Inputs and outputs that went wrong. Each is reported at once, and the command goes on."""
+
+    def __init__(self) -> None:
+        self._count = 0
+
+    def report(self, error: DarknetError) -> None:
+        """Print the message, and remember to exit with status 1."""
+        log.error(str(error))
+        self._count += 1
+
+    @contextmanager
+    def reported(self) -> Iterator[None]:
+        """Around a block, or as a function's decorator."""
+        try:
+            yield
+        except DarknetError as error:
+            self.report(error)
+
+    def exit_if_any(self) -> None:
+        """At the command's end."""
+        if self._count:
+            raise click.exceptions.Exit(1)
+
+
+def is_brief(inputs: Sequence[Path | Video]) -> bool:
+    """Whether setting up the fastest path would take longer than it saves."""
+    return len(inputs) <= _FEW_IMAGES and all(isinstance(each, Path) for each in inputs)
+
+
+def feed(
+    detector: Detector, inputs: Sequence[Path | Video], sinks: Sequence[Sink], failures: Failures
+) -> None:
+    """Pass each result to every sink. Ctrl-C takes effect between results."""
+    from pydarknet.inference import outputs
+    from pydarknet.util import interrupts, progress
+
+    videos = [each for each in inputs if not isinstance(each, Path)]
+    images = len(inputs) - len(videos)
+    with interrupts.deferred() as stop, progress.bar(images > 1 or bool(videos)) as bar:
+        task = bar.add_task("Detecting")
+        for found in map(outputs.shown, detector.stream(inputs, failures.report)):
+            for sink in sinks:
+                sink(found)
+            total = images + sum(video.length or 0 for video in videos)
+            bar.update(task, advance=1, total=total or None)
+            if stop.is_set():
+                raise KeyboardInterrupt

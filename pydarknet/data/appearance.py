@@ -1,0 +1,61 @@
+"""The augmentations that move no box: colour, blur and noise, as Darknet has them."""
+
+import cv2
+import numpy as np
+
+from pydarknet.media.images import swap_red_and_blue
+from pydarknet.model.layers import Net, Size
+from pydarknet.ops.boxes import sides
+
+_LEVELS = np.arange(256)
+_BACKGROUND_ONLY = 1
+"""The strength of blur that spares the boxes."""
+
+
+def vary(
+    pixels: np.ndarray, boxes: np.ndarray, net: Net, size: Size, random: np.random.Generator
+) -> np.ndarray:
+    """From BGR to RGB, with the cfg's variations. `size` is the network's."""
+    pixels = _recoloured(pixels, net, random)
+    if net.blur:
+        strength = random.choice([0, _BACKGROUND_ONLY, net.blur])
+        pixels = _blurred(pixels, boxes, int(strength), size)
+    if net.gaussian_noise and random.random() < 0.5:
+        # Darknet holds its noise unsigned, so it only brightens.
+        noise = random.standard_normal(pixels.shape, np.float32).clip(min=0)
+        pixels = (pixels + noise * min(net.gaussian_noise, 127)).clip(max=255).astype(np.uint8)
+    return pixels
+
+
+def random_scale(most: float, random: np.random.Generator) -> float:
+    """Between 1 and `most`, or the reciprocal of that."""
+    factor = 1 + random.random() * ((most or 1) - 1)
+    return factor if random.random() < 0.5 else 1 / factor
+
+
+def _recoloured(pixels: np.ndarray, net: Net, random: np.random.Generator) -> np.ndarray:
+    if net.hue == 0 and net.saturation == 1 and net.exposure == 1:
+        return swap_red_and_blue(pixels)
+    hue = _LEVELS + 179 * random.uniform(-net.hue, net.hue)
+    saturation = _LEVELS * random_scale(net.saturation, random)
+    value = _LEVELS * random_scale(net.exposure, random)
+    table = np.dstack([hue, saturation, value]).round().clip(0, 255).astype(np.uint8)
+    if pixels.shape[2] == 1:
+        return np.atleast_3d(cv2.LUT(pixels, table[..., 2]))
+    hsv = cv2.cvtColor(pixels, cv2.COLOR_BGR2HSV)
+    cv2.LUT(hsv, table, dst=hsv)
+    rgb = cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB, dst=hsv)
+    return rgb if pixels.shape[2] == 3 else np.dstack([rgb, pixels[..., 3]])
+
+
+def _blurred(pixels: np.ndarray, boxes: np.ndarray, strength: int, size: Size) -> np.ndarray:
+    if strength > _BACKGROUND_ONLY and len(boxes):
+        strength = min(strength, int(sides(boxes).min()) // 8)
+    if strength == 0:
+        return pixels
+    side = 17 if strength == _BACKGROUND_ONLY else min(strength, *size) // 2 * 2 + 1
+    blurred = np.atleast_3d(cv2.GaussianBlur(pixels, (side, side), 0))
+    if strength == _BACKGROUND_ONLY:
+        for left, top, right, bottom in boxes.round().astype(int).clip(min=0):
+            blurred[top:bottom, left:right] = pixels[top:bottom, left:right]
+    return blurred

@@ -1,0 +1,38 @@
+"""Which of a model's classes each of a data set's classes is."""
+
+import re
+from collections.abc import Sequence
+
+_SYNONYMS = {
+    "motorbike": "motorcycle",
+    "aeroplane": "airplane",
+    "sofa": "couch",
+    "tvmonitor": "tv",
+}
+"""Darknet's COCO names, and COCO's own."""
+
+
+def match_classes(
+    model_names: Sequence[str] | None, model_classes: int, names: Sequence[str]
+) -> list[int | None]:
+    """The model's class of each name. With as many classes, a renamed one keeps its place."""
+    if model_names is not None and list(model_names) == list(names):
+        return list(range(len(names)))
+    loosely = {_plain(name): number for number, name in enumerate(model_names or ())}
+    exactly = {name: number for number, name in enumerate(model_names or ())}
+    matches = [exactly.get(name) for name in names]
+    taken = set(matches)
+    for place, name in enumerate(names):
+        if matches[place] is None and loosely.get(_plain(name)) not in taken | {None}:
+            matches[place] = loosely[_plain(name)]
+            taken.add(matches[place])
+    if model_classes == len(names):
+        for place, match in enumerate(matches):
+            if match is None and place not in taken:
+                matches[place] = place
+    return matches
+
+
+def _plain(name: str) -> str:
+    letters = re.sub(r"[\s_-]", "", name.casefold())
+    return _SYNONYMS.get(letters, letters)

@@ -1,0 +1,208 @@
+"""COCO's JSON: one file, or a folder in COCO's or Roboflow's layout."""
+
+import functools
+import itertools
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pydarknet.data.formats.reader import SPLITS, Reader, split_named_by
+from pydarknet.data.samples import Findings, Sample
+from pydarknet.errors import DarknetError, first_few
+from pydarknet.media import sources
+from pydarknet.util import files, limits
+from pydarknet.util.locating import Locator, as_path
+
+Document = dict[str, Any]
+_KEYS = re.compile(rb'"(categories|supercategory|category_id|file_name)"\s*:')
+_OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_unlabeled")
+
+
+class CocoJson(Reader):
+    """The classes are its categories, in the order of their ids."""
+
+    description = "COCO JSON"
+
+    def __init__(self, origin: Path) -> None:
+        super().__init__(origin)
+        self.is_one_file = not origin.is_dir()
+        self._files = {"train": origin} if self.is_one_file else _by_split(origin)
+        self._focus = list(self._files)
+        self._documents = functools.cache(_load)
+
+    @classmethod
+    def evidence(cls, paths: Sequence[Path]) -> list[Path]:
+        def is_coco(path: Path) -> bool:
+            start = files.first_bytes(path)
+            is_object = start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{")
+            return is_object and _KEYS.search(start + files.last_bytes(path)) is not None
+
+        named = (path for path in paths if path.suffix.lower() == ".json")
+        return [path for path in named if not path.name.startswith(_OTHER_TASKS) and is_coco(path)]
+
+    def splits(self) -> list[str]:
+        return [split for split in SPLITS if split in self._files]
+
+    def focus(self, split: str) -> None:
+        if split in self._files:
+            self._focus = [split]
+
+    def names(self) -> list[str] | None:
+        names: dict[str, None] = {}
+        for split in filter(self._focus.__contains__, SPLITS):
+            names.update(dict.fromkeys(self.categories(split).values()))
+        return list(names) or None
+
+    def own_files(self) -> list[Path]:
+        return list(self._files.values())
+
+    def document(self, split: str) -> Document:
+        """The file of one split, as it is."""
+        return self._documents(self._files[split])
+
+    def categories(self, split: str) -> dict[Any, str]:
+        """Names by id. The project that Roboflow adds as their parent is no class."""
+        document = self.document(split)
+        with _well_formed(self._files[split]):
+            categories = sorted(document["categories"], key=lambda category: category["id"])
+            if len(categories) > 1 and categories[0].get("supercategory") == "none":
+                first, *others = categories
+                is_parent = all(other.get("supercategory") == first["name"] for other in others)
+                used = (each["category_id"] for each in document.get("annotations", ()))
+                if is_parent and first["id"] not in used:
+                    categories = others
+            return {each["id"]: " ".join(str(each["name"]).split()) for each in categories}
+
+    def samples(self, split: str, classes: int | None, findings: Findings) -> list[Sample]:
+        path = self._files[split]
+        document = self.document(split)
+        numbers = {name: number for number, name in enumerate(self.names() or ())}
+        class_ids = {key: numbers[name] for key, name in self.categories(split).items()}
+        with _well_formed(path):
+            pictures = document["images"]
+            places = {picture["id"]: place for place, picture in enumerate(pictures)}
+            if len(places) < len(pictures):
+                raise DarknetError(f"{path}: two images have one id.")
+            annotations = document.get("annotations", [])
+            if "annotations" not in document:
+                findings.missing_labels = f"{path} has no annotations."
+            owners, labels, is_crowd = _table(path, annotations, places, class_ids, findings)
+            counts = np.bincount(owners[~is_crowd], minlength=len(pictures))
+            limits.enforce(path, counts.max(initial=0), limits.LABELS_PER_IMAGE, "labels")
+            objects = _grouped(labels[~is_crowd], owners[~is_crowd], len(pictures))
+            crowds = _grouped(labels[is_crowd], owners[is_crowd], len(pictures))
+            paths = _image_paths(path, [picture["file_name"] for picture in pictures])
+            return [
+                Sample(
+                    path=image,
+                    labels=rows,
+                    crowds=regions if len(regions) else None,
+                    stated_size=(int(picture.get("width") or 0), int(picture.get("height") or 0)),
+                    image_id=picture["id"],
+                )
+                for picture, image, rows, regions in zip(
+                    pictures, paths, objects, crowds, strict=True
+                )
+            ]
+
+
+def _by_split(folder: Path) -> dict[str, Path]:
+    paths = CocoJson.evidence(list(sources.walk(folder)))
+    if not paths:
+        raise DarknetError(f"{folder} has no COCO JSON.")
+    named = {path: split_named_by(reversed(path.relative_to(folder).parts)) for path in paths}
+    chosen = [path for path in paths if named[path]] or paths
+    by_split: dict[str, Path] = {}
+    for path in chosen:
+        split = named[path] or "train"
+        if by_split.setdefault(split, path) != path and split != "test":
+            raise DarknetError(
+                f"{folder} has several COCO files for one split. In its place, give one of:"
+                + first_few(list(map(str, chosen)), most=10)
+            )
+    return by_split
+
+
+def _load(path: Path) -> Document:
+    try:
+        document = json.loads(files.read_text(path, limits.JSON_BYTES))
+    except json.JSONDecodeError as error:
+        raise DarknetError(f"{path}:{error.lineno}: this is not JSON: {error.msg}.") from None
+    except (RecursionError, ValueError):
+        raise DarknetError(f"{path} is nested too deeply, or has too long a number.") from None
+    if not (isinstance(document, dict) and "images" in document and "categories" in document):
+        raise DarknetError(f"{path} is not COCO JSON: expected images, annotations and categories.")
+    return document
+
+
+@contextmanager
+def _well_formed(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        raise DarknetError(f"{path} is not COCO JSON: an entry has no {error}.") from None
+    except (TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise DarknetError(
+            f"{path} is not COCO JSON: a value is of another kind: {error}."
+        ) from None
+
+
+def _table(
+    path: Path,
+    annotations: list[Document],
+    places: dict[Any, int],
+    class_ids: dict[Any, int],
+    findings: Findings,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each sound annotation: its image's place, its label in pixels, and if it is a crowd."""
+    owners = np.array([places.get(each["image_id"], -1) for each in annotations], int)
+    classes = np.array([class_ids.get(each["category_id"], -1) for each in annotations], int)
+    is_crowd = np.array([each.get("iscrowd") or 0 for each in annotations], float) != 0
+    listed = [each.get("bbox") or () for each in annotations]
+    listed = [box if len(box) == 4 else [np.nan] * 4 for box in listed]
+    boxes = np.fromiter(itertools.chain.from_iterable(listed), float).reshape(-1, 4)
+    faults = {
+        "its image_id is not among the images": owners < 0,
+        "its category_id is not among the categories": classes < 0,
+        "its bbox is not left, top, width and height": ~np.isfinite(boxes).all(1),
+    }
+    for fault, is_faulty in faults.items():
+        for place in np.flatnonzero(is_faulty):
+            number = annotations[place].get("id", place)
+            findings.problems.append(f"{path}: annotation {number}: {fault}.")
+    is_sound = ~np.any(list(faults.values()), axis=0)
+    labels = np.column_stack([classes, boxes[:, :2] + boxes[:, 2:] / 2, boxes[:, 2:]])
+    return owners[is_sound], labels[is_sound], is_crowd[is_sound]
+
+
+def _grouped(labels: np.ndarray, owners: np.ndarray, count: int) -> list[np.ndarray]:
+    labels = labels[np.argsort(owners, kind="stable")]
+    bounds = [0, *np.bincount(owners, minlength=count).cumsum().tolist()]
+    return [labels[start:stop] for start, stop in itertools.pairwise(bounds)]
+
+
+def _image_paths(path: Path, names: list[str]) -> list[Path]:
+    """In the usual folder that has the first few. Failing that, wherever they are near the file."""
+    home = Path(os.path.abspath(path)).parent if path.parent == Path() else path.parent
+    tag = path.stem.removeprefix("instances_").removeprefix("image_info_").replace("-dev", "")
+    bases = [home, home.parent]
+    folders = [base / inner for base in bases for inner in (tag, f"images/{tag}", "", "images")]
+    first_names = [as_path(name) for name in names[:20]]
+
+    def count_present(folder: Path) -> int:
+        return sum(os.path.isfile(folder / name) for name in first_names)
+
+    best = max(folders, key=count_present)
+    if count_present(best):
+        return [best / name.replace("\\", "/") for name in names]
+    is_in_annotations = home.name.lower() == "annotations"
+    locator = Locator(home.parent / path.name if is_in_annotations else path)
+    if not any(locator.find(name) for name in names[:20]):
+        return [home / name for name in names]
+    return [locator.find(name) or home / name for name in names]

@@ -1,0 +1,123 @@
+"""Decoded training images, kept while there is room, in memory that loader processes share."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing.heap import BufferWrapper
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from pydarknet.data.samples import Sample
+from pydarknet.errors import DarknetError
+from pydarknet.media import images
+from pydarknet.model.layers import Size
+from pydarknet.model.levels import Levels
+
+_REDUCTIONS = np.array([1, 2, 4, 8])
+_OVERSAMPLING = 2
+"""A JPEG is never decoded at less than this many times the resolution that is needed."""
+_HEADER_BYTES = 4
+"""Before each image is its mean colour."""
+
+
+class Decoded(NamedTuple):
+    """An image, perhaps at a half, a quarter or an eighth of its size."""
+
+    pixels: np.ndarray
+    reduction: int
+    mean_colour: np.ndarray
+
+
+class Memory:
+    """Bytes that take room only once written. If shared, child processes see them too."""
+
+    def __init__(self, size: int, shared: bool) -> None:
+        self._block: BufferWrapper | np.ndarray = np.empty(size, np.uint8)
+        if shared and size:
+            with suppress(OSError):  # Each process then has its own.
+                self._block = BufferWrapper(size)  # A RawArray would touch every page.
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether sharing was asked for, and could be had."""
+        return not isinstance(self._block, np.ndarray)
+
+    def bytes(self) -> np.ndarray:
+        """A writable view."""
+        if isinstance(self._block, np.ndarray):
+            return self._block
+        return np.frombuffer(self._block.create_memoryview(), np.uint8)
+
+
+class ImageCache:
+    """Each image and reduction has a fixed place or none, so processes need no lock."""
+
+    def __init__(
+        self,
+        samples: Sequence[Sample],
+        channels: int,
+        levels: Levels | None,
+        usual_size: Size,
+        most_bytes: int,
+        shared: bool,
+    ) -> None:
+        self._samples = samples
+        self._channels = channels
+        self._levels = levels
+        sizes = np.array([sample.size for sample in samples]).reshape(-1, 2)
+        reduced = np.ceil(sizes[:, None] / _REDUCTIONS[:, None]).astype(np.int64)
+        lengths = _HEADER_BYTES + channels * reduced.prod(2)
+
+        # Room goes first to the reduction that each image will mostly be asked for.
+        zooms = (sizes / usual_size).min(1).tolist()
+        usual = np.array([self._reduction(n, zoom) for n, zoom in enumerate(zooms)])[:, None]
+        most = np.array([self._reduction(n, 2 * zoom) for n, zoom in enumerate(zooms)])[:, None]
+        lengths[most < _REDUCTIONS] = 0
+        order = np.argsort(usual != _REDUCTIONS, axis=None, kind="stable")
+        stops = np.empty(lengths.size, np.int64)
+        stops[order] = lengths.ravel()[order].cumsum()
+        stops = stops.reshape(lengths.shape)
+        has_place = (lengths > 0) & (stops <= most_bytes)
+        self._starts = np.where(has_place, stops - lengths, -1)
+        self._memory = Memory(int(stops[has_place].max(initial=0)), shared)
+        self._is_filled = Memory(lengths.size, self._memory.is_shared)
+        self._is_filled.bytes()[:] = 0
+
+    def read(self, number: int, zoom: float) -> Decoded:
+        """An image that is about to be shrunk `zoom` times. Callers must not change it."""
+        reduction = self._reduction(number, zoom)
+        slot = number, reduction.bit_length() - 1
+        start = self._starts[slot]
+        if start < 0:
+            return self._decode(number, reduction)
+        shape = self._shape(number, reduction)
+        place = self._memory.bytes()[start : start + _HEADER_BYTES + math.prod(shape)]
+        header = place[:_HEADER_BYTES]
+        pixels = place[_HEADER_BYTES:].reshape(shape)
+        is_filled = self._is_filled.bytes().reshape(self._starts.shape)
+        if not is_filled[slot]:
+            decoded = self._decode(number, reduction)
+            pixels[:] = decoded.pixels
+            header[: self._channels] = decoded.mean_colour
+            is_filled[slot] = 1
+        return Decoded(pixels, reduction, header[: self._channels])
+
+    def _reduction(self, number: int, zoom: float) -> int:
+        if not self._samples[number].is_jpeg:
+            return 1
+        return next((n for n in (8, 4, 2) if _OVERSAMPLING * n <= zoom), 1)
+
+    def _shape(self, number: int, reduction: int) -> tuple[int, int, int]:
+        width, height = self._samples[number].size
+        return math.ceil(height / reduction), math.ceil(width / reduction), self._channels
+
+    def _decode(self, number: int, reduction: int) -> Decoded:
+        path = self._samples[number].path
+        pixels = images.read(path, self._channels, self._levels, reduction)
+        if pixels.shape != self._shape(number, reduction):
+            raise DarknetError(f"{path} has changed its size since the run began.")
+        step = max(len(pixels) // 256, 1)  # Every row would take as long as the augmentation.
+        mean = np.round(cv2.mean(pixels[::step])[: self._channels]).astype(np.uint8)
+        return Decoded(pixels, reduction, mean)

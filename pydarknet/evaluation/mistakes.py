@@ -1,0 +1,194 @@
+"""`map --mistakes`: the worst images, with truth beside prediction, under one static page."""
+
+import html
+import logging
+from pathlib import Path
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from pydarknet.errors import DarknetError
+from pydarknet.evaluation.report import BACKGROUND, ImageCounts, Report
+from pydarknet.evaluation.tally import Verdict
+from pydarknet.inference.detections import Detection
+from pydarknet.media import drawing, saving
+from pydarknet.media.images import size_of
+from pydarknet.ops.boxes import scale_of, to_corners
+from pydarknet.util import files, fonts, writing
+
+log = logging.getLogger(__name__)
+_MOST_IMAGES = 50
+_MOST_SUSPECTS = 100
+_CONFIDENT = 0.5
+_PANEL_SIDE = 800
+_COLOURS = {
+    "right": (255, 255, 255),
+    "missed": (40, 220, 255),
+    "false": (230, 110, 255),
+    "confused": (255, 210, 60),
+}
+_GENERATOR = '<meta name="generator" content="pydarknet">'
+_STYLE = """
+body { font: 16px/1.5 system-ui, sans-serif; margin: 2em auto; max-width: 90em; padding: 0 1em }
+img { max-width: 100% }
+h3 { margin: 2em 0 0.3em; overflow-wrap: anywhere }
+td, th { padding: 0.1em 1.2em 0.1em 0; text-align: left }
+.kind { border: 1px solid; color: black; padding: 0 0.4em }
+"""
+
+
+class Suspect(NamedTuple):
+    """A confident detection where there is no label, which is often a label that is missing."""
+
+    file: str
+    detection: Detection
+
+
+class Mistakes:
+    """Keeps the worst of the verdicts that it is given, and writes them to a folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._page = folder / "index.html"
+        self._worst: list[Verdict] = []
+        self._suspects: list[Suspect] = []
+        is_ours = {path: saving.mark_of(path) is not None for path in self._earlier_pictures()}
+        if writing.holds_data(self._page):
+            is_ours[self._page] = _GENERATOR.encode() in files.first_bytes(self._page)
+        for path in is_ours:
+            if not is_ours[path]:
+                raise DarknetError(f"{path} exists and is not ours. Choose another folder.")
+
+    def add(self, verdict: Verdict) -> None:
+        """Take in one image."""
+        if _badness(verdict)[0]:
+            self._worst.append(verdict)
+            if len(self._worst) > 2 * _MOST_IMAGES:
+                self._keep_worst()
+        found = verdict.found
+        for detection in found[verdict.is_unlabelled & (found.scores > _CONFIDENT)]:
+            self._suspects.append(Suspect(str(found.source), detection))
+
+    def write(self, report: Report) -> None:
+        """Write the pictures, the page, and the same facts as JSON."""
+        self._keep_worst()
+        self._suspects.sort(key=lambda suspect: -suspect.detection.score)
+        names = [f"mistake_{rank:02}.jpg" for rank in range(1, len(self._worst) + 1)]
+        for name, verdict in zip(names, self._worst, strict=True):
+            saving.save(self._folder / name, _picture(verdict))
+        for path in self._earlier_pictures():
+            if path.name not in names:
+                path.unlink()
+        page = _page(report, [verdict.counts for verdict in self._worst], names, self._suspects)
+        writing.write_bytes(self._page, page.encode("utf-8", "replace"))
+        facts = {
+            "images": [counts._asdict() for counts in report.per_image],
+            "confident_false": [{"file": file, **each._asdict()} for file, each in self._suspects],
+        }
+        writing.write_json(self._folder / "mistakes.json", facts)
+        log.info(f"The mistakes are in {self._page}")
+
+    def _earlier_pictures(self) -> list[Path]:
+        return list(self._folder.glob("mistake_[0-9][0-9].jpg"))
+
+    def _keep_worst(self) -> None:
+        self._worst = sorted(self._worst, key=_badness, reverse=True)[:_MOST_IMAGES]
+
+
+def _badness(verdict: Verdict) -> tuple[int, float]:
+    """How many mistakes there are, and then how sure the wrong detections were."""
+    counts = verdict.counts
+    is_wrong = verdict.actual != verdict.found.class_ids
+    return counts.missed + counts.false + counts.confused, verdict.found.scores[is_wrong].sum()
+
+
+def _kind(own: int, other: int, if_alone: str) -> str:
+    if other == BACKGROUND:
+        return if_alone
+    return "right" if other == own else "confused"
+
+
+def _picture(verdict: Verdict) -> np.ndarray:
+    found = verdict.found
+    names = found.class_names
+    width, height = found.size
+    zoom = _PANEL_SIDE / max(width, height)
+    size = max(round(width * zoom), 1), max(round(height * zoom), 1)
+    smoothing = cv2.INTER_AREA if zoom < 1 else cv2.INTER_LINEAR
+    image = cv2.resize(found.pixels(), size, interpolation=smoothing)
+
+    def label(prefix: str, class_id: int, suffix: str = "") -> fonts.Lettering:
+        stand_in = f"{prefix} class {class_id}{suffix}"
+        return fonts.lettering(f"{prefix} {names[class_id]}{suffix}", stand_in)
+
+    class_ids = verdict.labels[:, 0].astype(int).tolist()
+    kinds = list(map(_kind, class_ids, verdict.predicted, ["missed"] * len(class_ids)))
+    boxes = to_corners(verdict.labels[:, 1:]) * scale_of(size)
+    truth = _panel(image, boxes, kinds, list(map(label, kinds, class_ids)))
+
+    class_ids = found.class_ids.tolist()
+    kinds = list(map(_kind, class_ids, verdict.actual, ["false"] * len(class_ids)))
+    scores = [f" {score:.0%}" for score in found.scores]
+    prediction = _panel(
+        image, found.boxes * zoom, kinds, list(map(label, kinds, class_ids, scores))
+    )
+
+    gap = np.full((size_of(image)[1], 8, 3), 255, np.uint8)
+    return np.hstack([truth, gap, prediction])
+
+
+def _panel(
+    image: np.ndarray, boxes: np.ndarray, kinds: list[str], labels: list[fonts.Lettering]
+) -> np.ndarray:
+    """What is right stays in the background, as thin lines with no labels."""
+    canvas = image.copy()
+    is_right = np.array([kind == "right" for kind in kinds], bool)
+    drawing.draw(canvas, boxes[is_right], [], [_COLOURS["right"]] * is_right.sum(), thickness=1)
+    wrong = np.flatnonzero(~is_right)
+    colours = [_COLOURS[kinds[number]] for number in wrong]
+    return drawing.draw(canvas, boxes[wrong], [labels[number] for number in wrong], colours)
+
+
+def _page(
+    report: Report, worst: list[ImageCounts], pictures: list[str], suspects: list[Suspect]
+) -> str:
+    def chip(kind: str, count: int) -> str:
+        blue, green, red = _COLOURS[kind]
+        style = f"background: rgb({red}, {green}, {blue})"
+        return f'<span class="kind" style="{style}">{count:,} {kind}</span>'
+
+    def chips(images: list[ImageCounts]) -> str:
+        kinds = ("missed", "false", "confused")
+        wrong = [chip(kind, sum(getattr(each, kind) for each in images)) for kind in kinds]
+        return " ".join([*wrong, chip("right", sum(each.found for each in images))])
+
+    lines = [
+        f'<!DOCTYPE html>\n<html lang="en">\n<meta charset="utf-8">\n{_GENERATOR}',
+        f"<title>Mistakes</title>\n<style>{_STYLE}</style>\n<h1>Mistakes</h1>",
+        f"<p>In {report.images:,} images, at a score of {report.thresh:g} and an IoU of "
+        f"{report.iou:g}: {chips(report.per_image)}</p>",
+        "<p>A missed object has no detection. A false detection has no label of its own. "
+        "A confused object was found as another class. "
+        'See also the <a href="#suspects">likely missing labels</a>.</p>',
+        f"<h2>The {len(worst)} worst images</h2>",
+        "<p>The labels are on the left, and the detections on the right.</p>",
+    ]
+    for rank, (counts, picture) in enumerate(zip(worst, pictures, strict=True), 1):
+        lines.append(f'<h3 id="image-{rank}">{rank}. {html.escape(counts.file)}</h3>')
+        lines.append(f'<p>{chips([counts])}</p>\n<img src="{picture}" alt="" loading="lazy">')
+
+    lines += [
+        '<h2 id="suspects">Confident false boxes</h2>',
+        f"<p>{len(suspects):,} score above {_CONFIDENT:.0%} where nothing is labelled. Such boxes "
+        "are often labels that are missing. mistakes.json has them all.</p>",
+        "<table>\n<tr><th>Score<th>Class<th>Image<th>Left, top, right, bottom",
+    ]
+    ranks = {counts.file: rank for rank, counts in enumerate(worst, 1)}
+    for file, (name, score, box, _) in suspects[:_MOST_SUSPECTS]:
+        image = html.escape(file)
+        if file in ranks:
+            image = f'<a href="#image-{ranks[file]}">{image}</a>'
+        corners = ", ".join(f"{edge:.0f}" for edge in box)
+        lines.append(f"<tr><td>{score:.0%}<td>{html.escape(name)}<td>{image}<td>{corners}")
+    return "\n".join([*lines, "</table>\n</html>\n"])

@@ -1,0 +1,84 @@
+"""Detections in the formats of the COCO and VOC evaluation servers."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pydarknet.data.dataset import Dataset
+from pydarknet.data.formats.coco_json import CocoJson
+from pydarknet.data.samples import Sample
+from pydarknet.errors import DarknetError
+from pydarknet.inference.detections import Detections
+from pydarknet.ops.boxes import scale_of, to_xywh
+from pydarknet.util import writing
+from pydarknet.util.naming import safe_name
+
+_COCO_IDS = [n for n in range(1, 91) if n not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
+
+
+class CocoResults:
+    """Entries of a COCO results file. Data from one COCO file keeps that file's ids."""
+
+    def __init__(
+        self, dataset: Dataset, split: str, samples: Sequence[Sample], names: Sequence[str]
+    ) -> None:
+        self.document: dict[str, Any] | None = None
+        """That file, if there is one."""
+        reader = dataset.reader
+        own_splits = dataset.own_splits(split)
+        if isinstance(reader, CocoJson) and len(own_splits) == 1:
+            self.document = reader.document(own_splits[0])
+            ids = {name: key for key, name in reader.categories(own_splits[0]).items()}
+            self.category_ids = [ids[name] for name in names]
+            self.image_ids = [sample.image_id for sample in samples]
+        else:
+            is_coco = len(names) == len(_COCO_IDS)
+            self.category_ids = _COCO_IDS if is_coco else list(range(1, len(names) + 1))
+            self.image_ids = _ids_from_names([sample.path for sample in samples])
+        self._samples = samples
+
+    def entries(self, number: int, found: Detections) -> list[dict[str, Any]]:
+        """For the sample of this number."""
+        frame = self._samples[number].label_frame if self.document else None
+        zoom = scale_of(frame or found.size).astype(float) / scale_of(found.size)
+        boxes = to_xywh(found.clipped().boxes * zoom).round(2).tolist()
+        return [
+            {
+                "image_id": self.image_ids[number],
+                "category_id": self.category_ids[each.class_id],
+                "bbox": box,
+                "score": round(each.score, 6),
+            }
+            for box, each in zip(boxes, found, strict=True)
+        ]
+
+
+def _ids_from_names(paths: Sequence[Path]) -> list[Any]:
+    """The number that ends each file's name, if all have their own. Otherwise the names."""
+    stems = [path.stem for path in paths]
+    endings = [re.search(r"[0-9]{1,18}$", stem) for stem in stems]
+    numbers = [int(ending[0]) for ending in endings if ending]
+    for ids in (numbers, stems):
+        if len(ids) == len(paths) and len(set(ids)) == len(set(paths)):
+            return list(ids)
+    return list(map(str, paths))
+
+
+def write_voc(
+    results: Iterable[Detections], names: Sequence[str], folder: Path, prefix: str
+) -> None:
+    """One file per class, with a line per box in pixels counted from 1."""
+    file_names = [safe_name(f"{prefix}{name}.txt") for name in names]
+    if len(set(file_names)) < len(file_names):
+        raise DarknetError("VOC results need a distinct name for each class.")
+    lines: list[list[str]] = [[] for _ in names]
+    for found in results:
+        boxes = np.clip(found.boxes + 1, 1, scale_of(found.size))
+        for box, score, class_id in zip(boxes, found.scores, found.class_ids, strict=True):
+            numbers = " ".join(f"{number:f}" for number in (score, *box))
+            lines[class_id].append(f"{Path(str(found.source)).stem} {numbers}\n")
+    for name, text in zip(file_names, lines, strict=True):
+        writing.write_text(folder / name, "".join(text))

@@ -1,0 +1,88 @@
+"""Which candidates become detections."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from pydarknet.errors import DarknetError, suggest
+from pydarknet.inference.detections import Detections
+from pydarknet.ops import boxes
+from pydarknet.ops.decode import Candidates
+from pydarknet.ops.nms import nms
+from pydarknet.ops.resize import Fit, restore
+
+Classes = Iterable[str | int] | str | int
+"""Class names or numbers."""
+
+
+@dataclass(frozen=True)
+class Criteria:
+    """The options of one call. Calls share nothing that they change, so threads may differ."""
+
+    thresh: float
+    nms: float
+    class_ids: tuple[int, ...] | None = None
+    distance_power: float | None = None
+    """The exponent of NMS's penalty on the distance between centres, if it has one."""
+    nms_in_pixels: bool = False
+    """Darknet's `valid` command measures that distance in pixels."""
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.thresh <= 1 and 0 <= self.nms <= 1):
+            raise DarknetError(
+                f"thresh and nms are from 0 to 1, not {self.thresh:g} and {self.nms:g}."
+            )
+
+    @torch.inference_mode()
+    def select(
+        self, candidates: Candidates, fits: Sequence[Fit], names: Sequence[str]
+    ) -> list[Detections]:
+        """For each image of a batch, what survives NMS, in its own pixels."""
+        images = candidates.images
+        relative = boxes.to_corners(restore(candidates.boxes, images, fits))
+        scales = np.stack([boxes.scale_of(fit.source) for fit in fits])
+        in_pixels = relative * torch.from_numpy(scales)[images]
+        kept = nms(
+            in_pixels if self.nms_in_pixels else relative,
+            candidates.scores,
+            groups=images * len(names) + candidates.classes,
+            limit=self.nms,
+            power=self.distance_power,
+        ).numpy()
+
+        corners = in_pixels.numpy()
+        class_ids = candidates.classes.numpy()
+        kept = kept[np.isfinite(corners[kept]).all(1)]
+        if self.class_ids is not None:
+            kept = kept[np.isin(class_ids[kept], self.class_ids)]
+        owners = images.numpy()[kept]
+        results = []
+        for number, fit in enumerate(fits):
+            rows = kept[owners == number]
+            found = Detections(
+                boxes=corners[rows],
+                scores=candidates.scores.numpy()[rows],
+                class_ids=class_ids[rows],
+                class_names=names,
+                size=fit.source,
+                precedence=candidates.precedence.numpy()[rows],
+            )
+            results.append(found)
+        return results
+
+
+def class_numbers(classes: Classes, names: Sequence[str]) -> tuple[int, ...]:
+    """The numbers of some classes. A name that several have means them all."""
+    if isinstance(classes, str | int):
+        classes = [classes]
+    numbers = []
+    for wanted in map(str, classes):
+        if wanted in names:
+            numbers += [number for number, name in enumerate(names) if name == wanted]
+        elif wanted.isdecimal() and int(wanted) < len(names):
+            numbers.append(int(wanted))
+        else:
+            raise DarknetError(f"The model has no class {wanted}.{suggest(wanted, names)}")
+    return tuple(numbers)

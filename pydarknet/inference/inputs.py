@@ -1,0 +1,83 @@
+"""Images on their way to a detector, each with what its result should say of it."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pydarknet.errors import DarknetError
+from pydarknet.media import depth
+from pydarknet.media.images import Picture
+from pydarknet.media.video import Video
+from pydarknet.model.levels import Levels
+
+_BATCH_BYTES = 512 << 20
+
+
+class Input(NamedTuple):
+    """Decoded pixels, and where they came from."""
+
+    pixels: np.ndarray
+    image: Picture
+    """What to draw on. For a file it is the path, so that a long list of results stays small."""
+    source: str | None = None
+    frame: int | None = None
+    time: float | None = None
+
+    @classmethod
+    def of(cls, image: Picture, pixels: np.ndarray) -> "Input":
+        """From an image as it was given, and its pixels."""
+        if isinstance(image, str | os.PathLike):
+            return cls(pixels, Path(image).absolute(), os.fspath(image))
+        return cls(pixels, pixels)
+
+
+def frames(
+    video: Video, read: Callable[[np.ndarray], np.ndarray], levels: Levels | None
+) -> Iterator[Input | DarknetError]:
+    """A video's frames, and then what went wrong, if anything did."""
+    try:
+        for frame in video:
+            picture = depth.reduced(frame.pixels, levels, video.name)
+            yield Input(read(picture), picture, video.name, frame.number, frame.time)
+        video.check_whole()
+    except DarknetError as error:
+        yield error
+
+
+def batches(
+    items: Iterable[Input | DarknetError], size: Callable[[], int]
+) -> Iterator[list[Input | DarknetError]]:
+    """Up to `size()` items at a time, or fewer if they are large."""
+    batch: list[Input | DarknetError] = []
+    total_bytes = 0
+    for item in items:
+        batch.append(item)
+        if isinstance(item, Input):
+            total_bytes += item.pixels.nbytes
+        if len(batch) >= size() or total_bytes > _BATCH_BYTES:
+            yield batch
+            batch = []
+            total_bytes = 0
+    if batch:
+        yield batch
+
+
+def from_tensor(images: Tensor) -> list[np.ndarray]:
+    """RGB arrays, from an NCHW batch of bytes or of floats in 0..1."""
+    is_shaped = images.ndim == 4 and images.shape[1] in (1, 3, 4)
+    if not (is_shaped and (images.dtype == torch.uint8 or images.is_floating_point())):
+        raise DarknetError(
+            "Expected a tensor of shape (images, 3, height, width), of uint8 or of floats in 0..1, "
+            f"not {images.dtype} of shape {tuple(images.shape)}."
+        )
+    if images.is_floating_point():
+        scaled = (images.detach().float() * 255).round()
+        if not ((scaled >= 0) & (scaled <= 255)).all():
+            raise DarknetError("A tensor of floats must be in 0..1. Divide by 255, or give uint8.")
+        images = scaled.to(torch.uint8)
+    return list(images.permute(0, 2, 3, 1).contiguous().cpu().numpy())

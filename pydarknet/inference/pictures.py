@@ -1,0 +1,132 @@
+"""Saving a job's drawings. No file of the user's is ever replaced."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections import deque
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydarknet.errors import DarknetError
+from pydarknet.inference.detections import Detections
+from pydarknet.inference.outputs import stem_of
+from pydarknet.media import images, saving, sources, video
+from pydarknet.media.video import Video
+from pydarknet.util import writing
+from pydarknet.util.background import Background
+from pydarknet.util.naming import Namer
+
+if TYPE_CHECKING:
+    from pydarknet.media.recording import Recorder
+
+log = logging.getLogger(__name__)
+_MOST_WAITING = 2
+
+
+class Pictures:
+    """Draws and saves on another thread: a JPEG per image, and an MP4 per video.
+
+    `out` is a folder, or the one file to write. A file that cannot be saved goes to `on_error`.
+    """
+
+    def __init__(
+        self, out: Path, inputs: Sequence[Path | Video], on_error: Callable[[DarknetError], None]
+    ) -> None:
+        self._out = out
+        is_named_as_file = out.suffix.lower() in images.SUFFIXES | video.SUFFIXES
+        self._is_one_file = is_named_as_file and not out.is_dir()
+        if self._is_one_file:
+            _check_one_file(out, inputs)
+        self._on_error = on_error
+        self._namer = Namer(out)
+        self._inputs = {os.path.realpath(path) for path in inputs if isinstance(path, Path)}
+        self._videos = deque(source for source in inputs if isinstance(source, Video))
+        self._background = Background()
+        self._recorder: Recorder | None = None
+        self._last_frame: tuple[str | None, int] = None, 0
+        self._written: list[Path] = []
+
+    def __call__(self, found: Detections) -> None:
+        if found.frame is None:
+            self._submit(self._save_image, found)
+            return
+        source, number = self._last_frame
+        self._last_frame = found.source, found.frame
+        if found.source != source or found.frame <= number:
+            self._submit(self._end_video)
+            self._submit(self._begin_video, found)
+        self._submit(self._add_frame, found)
+
+    def close(self) -> None:
+        """Wait for every file, and say what was saved."""
+        self._submit(self._end_video)
+        self._background.close()
+        self._background.wait()
+        if len(self._written) == 1:
+            log.info(f"Saved {self._written[0]}")
+        elif self._written:
+            log.info(f"Saved {len(self._written):,} files in {self._out}")
+
+    def _submit(self, job: Callable[..., None], *arguments: Detections) -> None:
+        def attempt() -> None:
+            try:
+                job(*arguments)
+            except DarknetError as error:
+                self._on_error(error)
+
+        self._background.submit(attempt)
+        self._background.wait(pending=_MOST_WAITING)
+
+    def _save_image(self, found: Detections) -> None:
+        mark = saving.mark_for(found.source)
+
+        def is_free(path: Path) -> bool:
+            is_input = os.path.realpath(path) in self._inputs
+            return not is_input and (not os.path.exists(path) or saving.mark_of(path) == mark)
+
+        path = self._path(found, ".jpg", is_free)
+        saving.save(path, found.draw(), mark)
+        self._written.append(path)
+
+    def _begin_video(self, found: Detections) -> None:
+        from pydarknet.media.recording import Recorder
+
+        while self._videos[0].name != found.source:  # Those before it gave no frame.
+            self._videos.popleft()
+        # An earlier video stays, since this one may be stopped halfway.
+        path = self._path(found, ".mp4", is_free=lambda path: not os.path.exists(path))
+        self._recorder = Recorder(path, self._videos.popleft(), found.size, saving.mark_for(None))
+
+    def _add_frame(self, found: Detections) -> None:
+        assert found.frame is not None and found.time is not None
+        if self._recorder is None:
+            return
+        try:
+            self._recorder.write(found.draw(), found.frame, found.time)
+        except DarknetError:
+            self._recorder = None
+            raise
+
+    def _end_video(self) -> None:
+        recorder = self._recorder
+        self._recorder = None
+        if recorder:
+            recorder.close()
+            self._written.append(recorder.path)
+
+    def _path(self, found: Detections, suffix: str, is_free: Callable[[Path], bool]) -> Path:
+        if self._is_one_file:
+            return self._out
+        return self._namer.claim(stem_of(found), suffix, is_free)
+
+
+def _check_one_file(out: Path, inputs: Sequence[Path | Video]) -> None:
+    is_video = out.suffix.lower() in video.SUFFIXES
+    if len(inputs) != 1 or isinstance(inputs[0], Video) != is_video:
+        kind = "video" if is_video else "image"
+        raise DarknetError(f"{out} can hold one {kind}. For these sources, name a folder.")
+    writing.refuse_overwriting(out, sources.location(inputs[0]))
+    if writing.holds_data(out) and saving.mark_of(out) is None:
+        raise DarknetError(f"{out} exists and is not one of our drawings. Choose another name.")

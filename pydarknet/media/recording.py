@@ -1,0 +1,149 @@
+"""Writing drawn frames as a video, with its source's timestamps and sound."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import av
+import cv2
+import numpy as np
+from av.container import InputContainer, OutputContainer
+
+from pydarknet.errors import DarknetError
+from pydarknet.media.images import size_of
+from pydarknet.media.video import Video, start_time
+from pydarknet.util import writing
+
+_H264_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".ts", ".mts", ".m2ts", ".flv", ".3gp")
+_PLAYABLE_SOUND = ("aac", "mp3")
+_BT_601 = 6
+"""FFmpeg's number for the colour matrix that it converts with. Unless told, players guess."""
+
+
+class Recorder:
+    """Writes frames to a video, which takes its name when it is closed."""
+
+    def __init__(self, path: Path, source: Video, size: tuple[int, int], comment: str) -> None:
+        self.path = path
+        self._source = source
+        self._size = size
+        self._last_number = 0
+        self._last_tick = -1
+        with self._reporting(), ExitStack() as stack:
+            partial = stack.enter_context(writing.atomic(path))
+            options = (
+                {"movflags": "+faststart"} if path.suffix.lower() in _H264_SUFFIXES[:3] else {}
+            )
+            self._file = stack.enter_context(av.open(f"file:{partial}", "w", options=options))
+            self._file.metadata["comment"] = comment
+            self._stream = self._add_picture_stream()
+            self._sound: Iterator[tuple[float, Any]] = iter(())
+            if not source.live:
+                self._sound = _sound(stack.enter_context(source.opened()), self._file)
+            self._stack = stack.pop_all()
+
+    def write(self, pixels: np.ndarray, number: int, seconds: float) -> None:
+        """Add a BGR frame. A failure discards the file."""
+        if size_of(pixels) != self._size:
+            pixels = cv2.resize(pixels, self._size)
+        width, height = self._size
+        even = cv2.copyMakeBorder(pixels, 0, height % 2, 0, width % 2, cv2.BORDER_REPLICATE)
+        frame = av.VideoFrame.from_ndarray(even, format="bgr24")  # type: ignore[arg-type]
+        frame.time_base = self._stream.codec_context.time_base
+        frame.pts = max(round(seconds / frame.time_base), self._last_tick + 1)
+        self._last_tick = frame.pts
+        self._last_number = number
+        with self._reporting(), self._stack as stack:
+            self._file.mux(self._stream.encode(frame))
+            self._add_sound(until=seconds)
+            self._stack = stack.pop_all()
+
+    def close(self) -> None:
+        """Finish the file. Sound that outlasts the picture is kept if every frame was."""
+        with self._reporting(), self._stack:
+            self._file.mux(self._stream.encode(None))
+            if self._last_number == self._source.last_number:
+                self._add_sound(until=float("inf"))
+
+    def _add_picture_stream(self) -> Any:
+        suffix = self.path.suffix.lower()
+        codec = "h264" if suffix in _H264_SUFFIXES else self._file.default_video_codec
+        rate = self._source.rate.limit_denominator(500 if codec != "h264" else 100_000)
+        stream: Any = self._file.add_stream(codec, rate)
+        stream.width, stream.height = (side + side % 2 for side in self._size)
+        stream.pix_fmt = "yuv420p"
+        stream.codec_context.colorspace = _BT_601
+        if codec == "h264":
+            stream.options = {"preset": "veryfast", "crf": "20"}
+        else:
+            stream.options = {"deadline": "realtime", "cpu-used": "8"}  # For WebM's encoder.
+            stream.bit_rate = round(stream.width * stream.height * rate / 4)
+        has_free_timing = codec == "h264" or suffix == ".webm"
+        stream.codec_context.time_base = self._source.time_base if has_free_timing else 1 / rate
+        return stream
+
+    def _add_sound(self, until: float) -> None:
+        for seconds, packet in self._sound:
+            self._file.mux(packet)
+            if seconds >= until:
+                break
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except (av.FFmpegError, ValueError) as error:
+            reason = getattr(error, "strerror", error)
+            raise DarknetError(f"Cannot write {self.path}: {reason}.") from error
+
+
+def _sound(source: InputContainer, target: OutputContainer) -> Iterator[tuple[float, Any]]:
+    """Give the target a sound track like the source's. Returns its packets, with their times."""
+    tracks = [track for track in source.streams.audio if track.codec_context]
+    if not tracks or target.default_audio_codec == "none":
+        return iter(())
+    track = tracks[0]
+    start = start_time(source)
+    takes_mpeg = target.format.name in ("mp4", "ipod", "mov", "matroska")
+    if takes_mpeg and track.codec_context.codec.canonical_name in _PLAYABLE_SOUND:
+        return _copied(source, track, target.add_stream_from_template(track), start)
+    codec = "aac" if takes_mpeg else target.default_audio_codec
+    layout = "mono" if track.channels == 1 else "stereo"
+    return _encoded(source, track, target.add_stream(codec, 48_000, layout=layout), start)
+
+
+def _packets(source: InputContainer, track: Any) -> Iterator[Any]:
+    with suppress(av.FFmpegError):  # Reading the picture reports a file that breaks off.
+        yield from (p for p in source.demux(track) if p.pts is not None and not p.is_corrupt)
+
+
+def _copied(
+    source: InputContainer, track: Any, copy: Any, start: float
+) -> Iterator[tuple[float, Any]]:
+    shift = round(start / track.time_base)
+    last = None
+    for packet in _packets(source, track):
+        if last is None or packet.pts > last:
+            last = packet.pts
+            packet.pts = packet.dts = last - shift
+            packet.stream = copy
+            yield float(packet.pts * track.time_base), packet
+
+
+def _encoded(
+    source: InputContainer, track: Any, encoder: Any, start: float
+) -> Iterator[tuple[float, Any]]:
+    seconds = None
+    for packet in _packets(source, track):
+        frames = []
+        with suppress(av.FFmpegError):
+            frames = packet.decode()
+        for frame in frames:
+            seconds = max(seconds or 0, float(packet.pts * track.time_base) - start)
+            frame.time_base = Fraction(1, frame.sample_rate)
+            frame.pts = round(seconds * frame.sample_rate)
+            seconds += frame.samples / frame.sample_rate
+            yield from ((seconds, encoded) for encoded in encoder.encode(frame))
+    yield from ((seconds or 0, encoded) for encoded in encoder.encode(None))

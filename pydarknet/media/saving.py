@@ -1,0 +1,76 @@
+"""Saving drawings under our mark, by which we later tell them from the user's own pictures."""
+
+import hashlib
+import io
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, PngImagePlugin
+
+from pydarknet.errors import DarknetError
+from pydarknet.media import images, video
+from pydarknet.util import files, writing
+
+_MARK = "Drawn by pydarknet"
+_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "AVIF", "PPM", "GIF")
+_LONGEST_SIDES = {"JPEG": 65_500, "WEBP": 16_383, "GIF": 65_535}
+
+
+def mark_for(source: files.PathLike | None) -> str:
+    """The mark of a drawing. It holds a digest of its source's path, and not the path."""
+    if source is None:
+        return _MARK
+    digest = hashlib.sha256(os.fsencode(os.path.realpath(source))).hexdigest()
+    return f"{_MARK} from {digest[:16]}"
+
+
+def mark_of(path: Path) -> str | None:
+    """The mark in a file, if it is one of our drawings."""
+    suffix = path.suffix.lower()
+    with suppress(DarknetError):
+        if suffix in video.SUFFIXES:
+            text = video.comment_of(path).encode("utf-8", "replace")
+        else:
+            text = files.first_bytes(path)
+            if not text.startswith((b"\xff\xd8", b"\x89PNG")):
+                text = files.last_bytes(path)
+        if match := re.search(rf"{_MARK}( from [0-9a-f]{{16}})?".encode(), text):
+            return match[0].decode()
+    return None
+
+
+def save(path: files.PathLike, pixels: np.ndarray, mark: str | None = _MARK) -> None:
+    """Write BGR pixels in the format of the suffix."""
+    kind = Image.registered_extensions().get(Path(path).suffix.lower())
+    if kind not in _FORMATS:
+        raise DarknetError(f"{path} needs a picture's suffix, such as .jpg or .png.")
+    side = max(images.size_of(pixels))
+    if side > _LONGEST_SIDES.get(kind, side):
+        raise DarknetError(f"Cannot write {path}: a {kind} cannot have a side of {side:,} pixels.")
+    writing.write_bytes(path, encode(pixels, kind, mark))
+
+
+def encode(pixels: np.ndarray, kind: str, mark: str | None = None) -> bytes:
+    """BGR pixels as a file of one of Pillow's formats."""
+    picture = Image.fromarray(images.swap_red_and_blue(pixels))
+    buffer = io.BytesIO()  # Given a file, Pillow does not notice a write that stops short.
+    if kind == "JPEG":
+        picture.save(buffer, kind, quality=92, comment=mark)
+    elif kind == "PNG":
+        text = PngImagePlugin.PngInfo()
+        if mark:
+            text.add_text("Comment", mark)
+        picture.save(buffer, kind, pnginfo=text)
+    else:
+        picture.save(buffer, kind, **({"quality": 92} if kind in ("WEBP", "AVIF") else {}))
+        buffer.seek(0, io.SEEK_END)
+        buffer.write(_trailer(mark))
+    return buffer.getvalue()
+
+
+def _trailer(mark: str | None) -> bytes:
+    """Readers of the other formats stop before this. To an AVIF reader, it is a `free` box."""
+    return (8 + len(mark)).to_bytes(4, "big") + b"free" + mark.encode() if mark else b""

@@ -1,0 +1,19 @@
+"""The files that hold weights: Darknet's .weights, and the self-contained .pt."""
+
+from collections.abc import Iterator
+
+from pydarknet.model.formats import darknet_weights, pt
+from pydarknet.model.weights import Weights
+from pydarknet.util import files, writing
+
+
+def serialize(weights: Weights, path: files.PathLike) -> Iterator[bytes | memoryview]:
+    """The pieces of a .pt file if that is the path's suffix, otherwise of Darknet's format."""
+    if not weights.tensors:
+        weights.require_whole()
+    return pt.serialize(weights) if pt.is_pt(path) else darknet_weights.serialize(weights)
+
+
+def save(weights: Weights, path: files.PathLike) -> None:
+    """Write a whole model or a backbone, in the format of the path's suffix."""
+    writing.write_chunks(path, serialize(weights, path))

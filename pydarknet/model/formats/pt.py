@@ -1,0 +1,142 @@
+"""The self-contained .pt: a dictionary that torch loads without running any code."""
+
+import io
+import re
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pydarknet.errors import DarknetError
+from pydarknet.model.cfg import Cfg
+from pydarknet.model.editing import with_classes
+from pydarknet.model.formats import ports
+from pydarknet.model.formats.darknet_weights import header_for
+from pydarknet.model.graph import Graph
+from pydarknet.model.weights import Weights
+from pydarknet.util import files
+
+VERSION = 1
+
+
+def is_pt(path: files.PathLike) -> bool:
+    """Whether a path is named like a PyTorch file."""
+    return Path(path).suffix.lower() in (".pt", ".pth")
+
+
+def serialize(weights: Weights) -> Iterator[memoryview]:
+    """The file, made in memory: torch would report a failed write as an internal error."""
+    import torch
+
+    contents = {
+        "format": "pydarknet",
+        "version": VERSION,
+        "cfg": weights.graph.cfg.text,
+        "names": weights.names,
+        "tensors": {key: torch.from_numpy(values) for key, values in weights.tensors.items()},
+        "seen": weights.seen,
+        "weights_version": weights.version,
+        "ranges": weights.ranges,
+        "training": weights.training,
+    }
+    buffer = io.BytesIO()
+    torch.save(contents, buffer)
+    yield buffer.getbuffer()
+
+
+def read_pt(path: files.PathLike, graph: Graph | None = None, any_classes: bool = False) -> Weights:
+    """One of our own .pt files or, given its graph, a PyTorch port's state dict.
+
+    With `any_classes`, that may have been trained for another number of classes.
+    """
+    contents = _load(path)
+    if not isinstance(contents, dict) or contents.get("format") != "pydarknet":
+        return _read_port(contents, path, graph, any_classes)
+    if contents.get("version") != VERSION:
+        raise DarknetError(f"{path} has format {contents.get('version')}; upgrade pydarknet.")
+    try:
+        weights = _unpack(contents, str(path))
+        is_consistent = _is_consistent(weights)
+    except (LookupError, AttributeError, TypeError, ValueError, struct.error) as error:
+        raise _foreign(path, "It is damaged") from error
+    if not is_consistent:
+        raise DarknetError(f"{path} is damaged: its contents do not fit its cfg.")
+    weights.check_values(path)
+    return weights
+
+
+def _foreign(path: files.PathLike, reason: str) -> DarknetError:
+    return DarknetError(f"{path} is not a pydarknet model. {reason}.")
+
+
+def _load(path: files.PathLike) -> object:
+    import torch
+
+    kind = files.kind_of(path)
+    if kind not in (None, files.ZIP):
+        raise _foreign(path, f"It is {kind}")
+    try:
+        with torch.serialization.safe_globals(_numpy_numbers()):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # Unpickling foreign bytes can raise anything.
+        classes = re.findall(r"GLOBAL ([\w.]+)", str(error))
+        raise _foreign(path, ports.describe_foreign(None, classes)) from error
+
+
+def _numpy_numbers() -> list[Any]:
+    """Ports keep their best score as a NumPy number, under the names of NumPy 1 or 2."""
+    import torch
+
+    makers = np.float64().__reduce__()[0], np.zeros(0).__reduce__()[0]
+    named = [
+        (maker, f"numpy.{core}.multiarray.{maker.__name__}")  # type: ignore[union-attr]
+        for maker in makers
+        for core in ("core", "_core")
+    ]
+    types = [np.ndarray, np.dtype, *(type(np.dtype(code)) for code in ("f4", "f8", "i8"))]
+    already = torch.serialization.get_safe_globals()  # Leaving the block would withdraw them.
+    return [each for each in [*named, *types] if each not in already]
+
+
+def _read_port(
+    contents: object, path: files.PathLike, graph: Graph | None, any_classes: bool
+) -> Weights:
+    state = ports.state_dict_in(contents)
+    port = ports.port_of(state or {})
+    if state is None or port is None:
+        raise _foreign(path, ports.describe_foreign(state, []))
+    if graph is None:
+        raise _foreign(path, f"It is a state dict of {port.name}, so give its cfg before it")
+    filters = ports.count_head_filters(state, port, graph)
+    if any_classes and filters:
+        head = graph.heads[-1]
+        classes = filters // len(head.slots) - head.box_fields - 1
+        graph = with_classes(graph, max(classes, 1))
+    return ports.read_state(state, port, graph, path)
+
+
+def _unpack(contents: dict[str, Any], origin: str) -> Weights:
+    return Weights(
+        graph=Graph(Cfg(contents["cfg"], origin)),
+        tensors={key: tensor.float().numpy() for key, tensor in contents["tensors"].items()},
+        names=contents["names"],
+        seen=contents["seen"],
+        version=contents["weights_version"],
+        ranges=contents["ranges"],
+        training=contents["training"],
+    )
+
+
+def _is_consistent(weights: Weights) -> bool:
+    graph = weights.graph
+    header_for(weights.version).pack(*weights.version, weights.seen)  # Raises if they do not fit.
+    wanted = {key: stored.shape for key, stored in graph.stored(weights.layers_held).items()}
+    shapes = {key: values.shape for key, values in weights.tensors.items()}
+    names_fit = weights.names is None or list(map(type, weights.names)) == [str] * graph.classes
+    ranges_fit = all(
+        np.shape(extremes) == (2, graph.layers[index].inputs[0].channels)
+        for index, extremes in weights.ranges.items()
+    )
+    return shapes == wanted and names_fit and ranges_fit

@@ -1,0 +1,23 @@
+"""Which values are black and white in images deeper than 8 bits."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Literal
+
+from pydarknet.errors import DarknetError
+
+Levels = tuple[float, float] | Literal["auto"]
+"""Black and white, or `auto` for each image's own least and greatest value."""
+LevelsLike = Sequence[float] | str
+
+
+def parse_levels(levels: LevelsLike) -> Levels:
+    """Levels from `(7000, 9000)`, `"7000,9000"` or `"auto"`."""
+    if levels == "auto":
+        return "auto"
+    with suppress(TypeError, ValueError):
+        black, white = map(float, levels.split(",") if isinstance(levels, str) else levels)
+        if black < white and math.isfinite(white - black):
+            return black, white
+    raise DarknetError(f"levels are LOW,HIGH with LOW below HIGH, or auto, not {levels!r}.")

@@ -1,0 +1,174 @@
+"""Fitting images to the network as Darknet does, and mapping boxes back."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pydarknet.model.layers import Shape, Size
+
+CANVAS_GREY = 0.5
+
+
+class Taps(NamedTuple):
+    """For each visible pixel along an axis: two source pixels, and the weight of the second."""
+
+    before: np.ndarray
+    after: np.ndarray
+    weight: np.ndarray
+    span: slice
+    """Where the visible pixels lie on the canvas."""
+
+
+class Fit(NamedTuple):
+    """An image of size `source`, resized to `inner`, centred on a `canvas` and cropped to it."""
+
+    source: Size
+    inner: Size
+    canvas: Size
+
+    @classmethod
+    def stretch(cls, source: Size, canvas: Size) -> "Fit":
+        """The image takes the canvas's shape."""
+        return cls(source, canvas, canvas)
+
+    @classmethod
+    def letterbox(cls, source: Size, canvas: Size) -> "Fit":
+        """The image keeps its shape, inside the canvas."""
+        w, h = source
+        width, height = canvas
+        if width * h < height * w:
+            return cls(source, (width, max(h * width // w, 1)), canvas)
+        return cls(source, (max(w * height // h, 1), height), canvas)
+
+    @classmethod
+    def crop(cls, source: Size, canvas: Size) -> "Fit":
+        """A classifier's view: the image keeps its shape, and covers the canvas."""
+        w, h = source
+        width, height = canvas
+        if width * h > height * w:
+            return cls(source, (width, h * width // w), canvas)
+        return cls(source, (w * height // h, height), canvas)
+
+    @property
+    def zoom(self) -> tuple[float, float]:
+        """The canvas's sides in units of the image's. They share their centre."""
+        return self.canvas[0] / self.inner[0], self.canvas[1] / self.inner[1]
+
+    @property
+    def columns(self) -> Taps:
+        """The taps across the image."""
+        return _taps(self.source[0], self.inner[0], self.canvas[0])
+
+    @property
+    def rows(self) -> Taps:
+        """The taps down the image."""
+        return _taps(self.source[1], self.inner[1], self.canvas[1])
+
+
+@functools.lru_cache(256)
+def _taps(source: int, inner: int, canvas: int) -> Taps:
+    """Corners are aligned, there is no antialiasing, and the arithmetic is Darknet's float32."""
+    visible = min(inner, canvas)
+    first = (inner - visible) // 2
+    step = np.float32(source - 1) / np.float32(max(inner - 1, 1))
+    places = np.arange(first, first + visible, dtype=np.float32) * step
+    before = np.minimum(places.astype(np.int64), source - 1)
+    after = np.minimum(before + 1, source - 1)
+    start = (canvas - visible) // 2
+    return Taps(before, after, places - before.astype(np.float32), slice(start, start + visible))
+
+
+def restore(boxes: Tensor, images: Tensor, fits: Sequence[Fit]) -> Tensor:
+    """Centred boxes in fractions of the canvas, as fractions of the image that each is from."""
+    if all(fit.inner == fit.canvas for fit in fits):
+        return boxes
+    zoom = boxes.new_tensor([fit.zoom for fit in fits])[images]
+    centres = (boxes[:, :2] - 0.5) * zoom + 0.5
+    return torch.cat([centres, boxes[:, 2:] * zoom], 1)
+
+
+class Parcel(NamedTuple):
+    """The layout of a batch as one run of bytes, so that it goes to a device in one copy.
+
+    First come the taps of every canvas row and column, then the source rows that they use. So a
+    large photo costs little more than a small one, and the shapes on the device never change.
+    """
+
+    slots: int
+    """How many images there is room for. Spare slots come out grey."""
+    canvas: Shape
+
+    def pack(
+        self, images: Sequence[np.ndarray], fits: Sequence[Fit], pinned: bool = False
+    ) -> Tensor:
+        """The bytes, from pixels in OpenCV's layout."""
+        channels, height, _ = self.canvas
+        used_rows = [np.union1d(fit.rows.before, fit.rows.after) for fit in fits]
+        counts = [len(rows) * fit.source[0] for rows, fit in zip(used_rows, fits, strict=True)]
+        length = self._header_bytes + channels * sum(counts)
+        packed = torch.empty(length, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+        places, weights, pixels = (part.numpy() for part in self._parts(packed))
+        places[:] = 0
+        weights[:] = -1  # Marks the canvas where no image is.
+
+        start = 0
+        for slot, (image, fit, rows) in enumerate(zip(images, fits, used_rows, strict=True)):
+            stop = start + counts[slot]
+            target = pixels[start:stop].reshape(len(rows), -1, channels)
+            np.take(image, rows, axis=0, out=target, mode="clip")
+            down = fit.rows
+            row_numbers = np.searchsorted(rows, [down.before, down.after])
+            places[slot, :, :height][:, down.span] = start + row_numbers * fit.source[0]
+            weights[slot, :height][down.span] = down.weight
+            across = fit.columns
+            places[slot, :, height:][:, across.span] = across.before, across.after
+            weights[slot, height:][across.span] = across.weight
+            start = stop
+        return packed
+
+    def unpack(self, packed: Tensor) -> Tensor:
+        """A channels-last batch of RGB in 0..1. Spare bytes may follow the parcel."""
+        channels, height, width = self.canvas
+        places, weights, pixels = self._parts(packed)
+        rows, columns = places.split([height, width], 2)
+        down, across = weights.split([height, width], 1)
+        down = down[:, :, None, None]
+        across = across[:, None, :, None]
+
+        # As image, upper or lower, left or right, row, column.
+        corners = rows[:, :, None, :, None] + columns[:, None, :, None, :]
+        values = pixels.index_select(0, corners.flatten()).view(*corners.shape, channels).float()
+        lines = torch.lerp(values[:, :, 0], values[:, :, 1], across[:, None])
+        blended = torch.lerp(lines[:, 0], lines[:, 1], down) / 255
+        batch = torch.where((down >= 0) & (across >= 0), blended, CANVAS_GREY)
+        if channels > 1:
+            batch = torch.cat([batch[..., :3].flip(3), batch[..., 3:]], 3)
+        return batch.permute(0, 3, 1, 2)
+
+    @property
+    def _taps(self) -> int:
+        return self.slots * (self.canvas.height + self.canvas.width)
+
+    @property
+    def _header_bytes(self) -> int:
+        """Each tap has two places of 8 bytes, and a weight of 4."""
+        return 20 * self._taps
+
+    def _parts(self, packed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        channels = self.canvas.channels
+        places = packed[: 16 * self._taps].view(torch.int64)
+        weights = packed[16 * self._taps : self._header_bytes].view(torch.float32)
+        pixels = packed[self._header_bytes :]
+        pixels = pixels[: len(pixels) - len(pixels) % channels].view(-1, channels)
+        return places.view(self.slots, 2, -1), weights.view(self.slots, -1), pixels
+
+
+def network_input(images: Sequence[np.ndarray], fits: Sequence[Fit]) -> Tensor:
+    """A channels-last batch of RGB in 0..1 on the host, from pixels in OpenCV's layout."""
+    width, height = fits[0].canvas
+    parcel = Parcel(len(images), Shape(images[0].shape[2], height, width))
+    return parcel.unpack(parcel.pack(images, fits))

@@ -1,0 +1,102 @@
+"""What differs between kinds of device. This portable form serves any, and Apple's as it is."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pydarknet.model.graph import Graph
+from pydarknet.model.layers import Layer
+from pydarknet.model.layers.convolution import Convolutional
+from pydarknet.ops.resize import Fit, network_input
+from pydarknet.runtime import devices
+from pydarknet.runtime.portable import FoldedConv, PortableConv
+
+Function = Callable[[Tensor], list[Tensor]]
+"""Runs on the device, and reads no value there."""
+Pending = Callable[[], list[Tensor]]
+"""Waits for results, which are on the host and the caller's own."""
+Program = Callable[[Tensor], Pending]
+"""Starts a function on a tensor from the host."""
+
+_MOST_IMAGES = 64
+_MPS_LOCK = threading.RLock()
+"""Two threads on MPS at once can abort the process."""
+
+
+class Backend:
+    """Makes an engine's modules, and runs functions of them."""
+
+    pads_batches = False
+    """Whether each new batch size costs more than computing spare images does."""
+    pins_memory = False
+
+    def __init__(self, graph: Graph, device: torch.device, compile: bool = False) -> None:
+        self.graph = graph
+        self.device = device
+        self.compile = compile
+
+    def convolution(
+        self, layer: Convolutional, weight: Tensor, bias: Tensor, dtype: torch.dtype
+    ) -> FoldedConv:
+        """The module for a convolution whose batch norm is folded in."""
+        return PortableConv(layer, weight, bias, dtype)
+
+    def substitute(self, layer: Layer) -> nn.Module | None:
+        """A faster module for a layer that holds no tensors, if there is one."""
+        return None
+
+    def link(self, blocks: list[nn.Module], sources: list[list[int]], results: list[int]) -> None:
+        """Join modules in place, once all of them are made."""
+
+    def compiled(self, network: nn.Module) -> Function:
+        """The network's forward pass, compiled if that was asked for."""
+        return torch.compile(network, dynamic=False) if self.compile else network
+
+    def batch_size(self) -> int:
+        """How many images to run at once: a power of two that leaves most free memory free."""
+        room = devices.free_memory(self.device) // 4 // self.graph.activation_bytes
+        worthwhile = int(5e12) // max(self.graph.flops, 1)
+        count = max(min(room, worthwhile, _MOST_IMAGES), 1)
+        return 2 ** (count.bit_length() - 1)
+
+    def resize(self, images: Sequence[np.ndarray], fits: Sequence[Fit]) -> Tensor:
+        """The network's input, on the host."""
+        return network_input(images, fits)
+
+    def program(self, function: Function) -> Program:
+        """A way to run a function that threads may share."""
+
+        def start(source: Tensor) -> Pending:
+            with self.running():
+                # Not `non_blocking`: MPS may then read the source after it has been freed.
+                outputs = function(source.to(self.device))
+
+            def wait() -> list[Tensor]:
+                with self.exclusive():
+                    return [output.cpu() for output in outputs]
+
+            return wait
+
+        return start
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Around any use of the device."""
+        with ExitStack() as stack:
+            if self.device.type == "mps":
+                stack.enter_context(_MPS_LOCK)
+            yield
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Around computing, whatever the caller's autograd and autocast are set to."""
+        with ExitStack() as stack:
+            stack.enter_context(self.exclusive())
+            stack.enter_context(torch.inference_mode())
+            if torch.amp.is_autocast_available(self.device.type):
+                stack.enter_context(torch.autocast(self.device.type, enabled=False))
+            yield

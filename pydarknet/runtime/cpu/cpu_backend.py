@@ -1,0 +1,106 @@
+"""The CPU's modules, chosen by what this machine and this torch have."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pydarknet.errors import DarknetError
+from pydarknet.model.graph import Graph
+from pydarknet.model.layers import Layer
+from pydarknet.model.layers.convolution import Convolutional
+from pydarknet.model.weights import Ranges
+from pydarknet.ops.resize import CANVAS_GREY, Fit
+from pydarknet.runtime.backend import Backend, Function
+from pydarknet.runtime.cpu import chain, int8, memory, onednn
+from pydarknet.runtime.cpu.kernels import LANES, load_kernels
+from pydarknet.runtime.cpu.max_pool import VectorMaxPool
+from pydarknet.runtime.cpu.selection import AlgorithmSelector, is_small
+from pydarknet.runtime.portable import FoldedConv
+
+log = logging.getLogger(__name__)
+
+
+class CpuBackend(Backend):
+    """With `brief`, it does without the kernels, which take a moment to load."""
+
+    def __init__(
+        self, graph: Graph, ranges: Ranges, precision: str, *, compile: bool, brief: bool
+    ) -> None:
+        super().__init__(graph, torch.device("cpu"), compile)
+        is_int8 = precision == "int8"
+        self.kernels = load_kernels() if compile or is_int8 or not brief else None
+        if is_int8 and not (self.kernels and self.kernels.quantize.compiles()):
+            raise DarknetError("int8 needs Numba's OpenMP threads. On Debian, install libgomp1.")
+        if not brief and graph.largest_map_bytes > memory.LARGEST_REUSED_MAP:
+            memory.keep_freed_memory()
+        self._selector = None
+        if onednn.available():
+            ranges = ranges if is_int8 else {}
+            self._selector = AlgorithmSelector(graph, self.kernels, ranges, measure=compile)
+        convolutions = [layer for layer in graph.layers if isinstance(layer, Convolutional)]
+        small_flops = sum(layer.flops() for layer in convolutions if is_small(layer))
+        if precision != "fp32" and small_flops > graph.flops / 2:
+            log.warning(f"This network's layers are too small for {precision} to beat fp32.")
+
+    def convolution(
+        self, layer: Convolutional, weight: Tensor, bias: Tensor, dtype: torch.dtype
+    ) -> FoldedConv:
+        if self._selector:
+            return self._selector.convolution(layer, weight, bias, dtype)
+        return super().convolution(layer, weight, bias, dtype)
+
+    def substitute(self, layer: Layer) -> nn.Module | None:
+        if self.kernels and VectorMaxPool.accepts(layer) and self.kernels.max_pool.compiles():
+            return VectorMaxPool(layer, self.kernels)
+        return None
+
+    def link(self, blocks: list[nn.Module], sources: list[list[int]], results: list[int]) -> None:
+        if self._selector:
+            self._selector.save_timings()
+        int8.adopt_activations(blocks, sources, results)
+        chain.link(blocks, sources, results)
+        memory.return_freed_memory()
+
+    def compiled(self, network: nn.Module) -> Function:
+        """With oneDNN, `compile` has timed each layer's algorithms instead."""
+        return network if self._selector else super().compiled(network)
+
+    def batch_size(self) -> int:
+        """Only small networks gain from more than one image."""
+        room = int(2e9) // self.graph.activation_bytes
+        worthwhile = int(4e9) // max(self.graph.flops, 1)
+        return max(min(room, worthwhile, 8), 1)
+
+    def resize(self, images: Sequence[np.ndarray], fits: Sequence[Fit]) -> Tensor:
+        if not (self.kernels and self.kernels.resample.compiles()):
+            return super().resize(images, fits)
+        channels = self.graph.image.channels
+        width, height = fits[0].canvas
+        batch = memory.empty_map(len(images), channels, height, width, dtype=torch.float32)
+        for canvas, pixels, fit in zip(batch.permute(0, 2, 3, 1), images, fits, strict=True):
+            if pixels.shape != (fit.source[1], fit.source[0], channels):
+                raise DarknetError(f"Expected {channels} channels of {fit.source}: {pixels.shape}.")
+            if fit.inner != fit.canvas:
+                canvas.fill_(CANVAS_GREY)
+            rows = fit.rows
+            columns = fit.columns
+            self.kernels.resample(
+                pixels=np.ascontiguousarray(pixels, np.uint8),
+                pitch=pixels[0].size,
+                channels=channels,
+                tops=rows.before,
+                bottoms=rows.after,
+                downs=rows.weight,
+                out_height=len(rows.weight),
+                lefts=columns.before,
+                rights=columns.after,
+                acrosses=columns.weight,
+                out_width=len(columns.weight),
+                out=canvas[rows.span, columns.span],
+                out_pitch=width * channels,
+                scratch=pixels[0].size + 2 * LANES,
+            )
+        return batch

@@ -1,0 +1,84 @@
+"""Programs on a GPU: one upload, one launch and one download, with no wait between them."""
+
+import functools
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pydarknet.errors import DarknetError
+from pydarknet.model.graph import Graph
+from pydarknet.runtime.backend import Backend, Function, Pending, Program
+from pydarknet.runtime.cuda.flags import without_tf32
+from pydarknet.runtime.cuda.graphs import Replay
+
+_LOCK = threading.RLock()
+"""A capture has one set of buffers, only one may be under way, and cuDNN's settings are global."""
+
+
+class Streams(NamedTuple):
+    """All threads share these, so their passes run in the order in which they took the lock."""
+
+    upload: torch.cuda.Stream
+    compute: torch.cuda.Stream
+    capture: torch.cuda.Stream
+
+
+@functools.cache
+def _streams(device: torch.device) -> Streams:
+    return Streams(*(torch.cuda.Stream(device) for _ in Streams._fields))
+
+
+class CudaBackend(Backend):
+    """With `brief`, it neither times cuDNN's algorithms nor captures."""
+
+    pins_memory = True
+
+    def __init__(
+        self, graph: Graph, device: torch.device, precision: str, *, compile: bool, brief: bool
+    ) -> None:
+        super().__init__(graph, device, compile)
+        self.pads_batches = compile or not brief
+        self._is_exact = precision == "fp32"
+
+    def program(self, function: Function) -> Program:
+        with self.exclusive():
+            streams = _streams(self.device)
+            torch.cuda.synchronize(self.device)  # The weights went up on the caller's stream.
+        run = Replay(function, streams.capture) if self.pads_batches else function
+
+        def start(source: Tensor) -> Pending:
+            with self.running():
+                with torch.cuda.stream(streams.upload):  # Meanwhile, the pass before goes on.
+                    uploaded = source.to(self.device, non_blocking=True)
+                streams.compute.wait_stream(streams.upload)
+                uploaded.record_stream(streams.compute)
+                with torch.cuda.stream(streams.compute):
+                    results = [output.to("cpu", non_blocking=True) for output in run(uploaded)]
+                done = streams.compute.record_event()
+
+            def wait() -> list[Tensor]:
+                done.synchronize()
+                return [result.clone() for result in results]  # Pinned memory is scarce.
+
+            return wait
+
+        return start
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        try:
+            with _LOCK, torch.cuda.device(self.device):
+                yield
+        except torch.OutOfMemoryError as error:
+            raise DarknetError(
+                f"{self.device} ran out of memory. Use a smaller --size, or --precision fp16."
+            ) from error
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with super().running(), without_tf32() if self._is_exact else nullcontext():
+            yield

@@ -1,0 +1,31 @@
+"""Grouping items, and working ahead of their reader."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from pydarknet.util import machine
+
+T = TypeVar("T")
+Result = TypeVar("Result")
+
+
+def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """Lists of `size` items. The last may be shorter."""
+    remaining = iter(items)
+    while batch := list(itertools.islice(remaining, size)):
+        yield batch
+
+
+def ahead(function: Callable[[T], Result], items: Iterable[T], depth: int = 4) -> Iterator[Result]:
+    """Like map, but threads work up to `depth` items ahead of the reader."""
+    pending: deque[Future[Result]] = deque()
+    with ThreadPoolExecutor(min(depth, machine.cores())) as pool:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > depth:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

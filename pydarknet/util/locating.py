@@ -1,0 +1,117 @@
+"""Finding the files that another file names, also after they have all moved."""
+
+import filecmp
+import functools
+import itertools
+import logging
+import os
+from collections import defaultdict
+from pathlib import Path
+
+from pydarknet.errors import DarknetError
+
+log = logging.getLogger(__name__)
+_MOST_FOLDERS = 10_000
+"""A search by name alone stops here, in case the file that names others lies in a home folder."""
+
+
+def as_path(written: str) -> Path:
+    """A path from a text file, whichever system it was written on."""
+    if written[:1] + written[-1:] in ('""', "''"):
+        written = written[1:-1]
+    written = os.fsdecode(written.encode("utf-8", "surrogateescape"))  # Whatever the locale.
+    return Path(os.path.expanduser(written.replace("\\", "/")))
+
+
+class Locator:
+    """Resolves the paths that are written in one file, the holder."""
+
+    def __init__(self, holder: Path) -> None:
+        self.holder = holder
+        self._moved: dict[Path, Path] = {}
+        self._tails: dict[tuple[Path, Path], list[Path]] = {}
+
+    def find(self, written: str, line: int | None = None) -> Path | None:
+        """The file that a path means, if there is one.
+
+        It is taken from the working directory, as in Darknet, or from the holder. Failing that,
+        it is the longest tail of the path that exists near the holder.
+        """
+        where = f"{self.holder}:{line}" if line else str(self.holder)
+        if "\0" in written:
+            raise DarknetError(f"{where}: this is not a path.")
+        path = as_path(written)
+        beside = self.holder.parent / path
+        if not os.path.exists(path):
+            return beside if os.path.exists(beside) else self._find_moved(path, where)
+        if os.path.exists(beside) and not path.samefile(beside):
+            raise DarknetError(
+                f"{where}: {written} could be {path.resolve()} or {beside.resolve()}. "
+                "Write the full path, or run from another folder."
+            )
+        return path
+
+    @property
+    def has_moves(self) -> bool:
+        """Whether any path was not where it was written."""
+        return bool(self._moved)
+
+    def report_moves(self) -> None:
+        """Say once that some paths were not where they were written."""
+        if self._moved:
+            found, written = next(iter(self._moved.items()))
+            log.warning(
+                f"Paths in {self.holder} that were found by their ends: {len(self._moved):,}, "
+                f"such as {written} at {found}."
+            )
+
+    def _find_moved(self, path: Path, where: str) -> Path | None:
+        home = self.holder.parent
+        found = self._by_tail(path, home)
+        if found is None and os.path.isfile(home / path.name):
+            found = self._by_name(path, where)
+        for root in (home.absolute().parent, Path()):
+            found = found or self._by_tail(path, root)
+        # If its folder is there, the file is missing, and a namesake elsewhere is another file.
+        has_folder = os.path.isdir(path.parent) or self._folders(path.parent, home)
+        if found is None and not has_folder:
+            found = self._by_name(path, where)
+        if found is not None and self._moved.setdefault(found, path) != path:
+            raise DarknetError(
+                f"{where}: {path} is not there, and {found} already stands for "
+                f"{self._moved[found]}. Correct the paths."
+            )
+        return found
+
+    def _by_tail(self, path: Path, root: Path) -> Path | None:
+        candidates = (folder / path.name for folder in self._folders(path.parent, root))
+        return next(filter(os.path.exists, candidates), None)
+
+    def _folders(self, folder: Path, root: Path) -> list[Path]:
+        """The tails of a folder's path that exist under `root`, longest first."""
+        if (folder, root) not in self._tails:
+            parts = [part for part in folder.parts if part not in (folder.anchor, "..")]
+            tails = (root.joinpath(*parts[start:]) for start in range(len(parts)))
+            self._tails[folder, root] = list(filter(os.path.isdir, tails))
+        return self._tails[folder, root]
+
+    def _by_name(self, path: Path, where: str) -> Path | None:
+        namesakes = [Path(folder, path.name) for folder in self._holders.get(path.name, [])]
+        for other in namesakes[1:]:
+            if not filecmp.cmp(namesakes[0], other, shallow=False):
+                raise DarknetError(
+                    f"{where}: {path} is not there, and could be {namesakes[0]} or {other}. "
+                    "Correct the path."
+                )
+        return namesakes[0] if namesakes else None
+
+    @functools.cached_property
+    def _holders(self) -> dict[str, list[str]]:
+        """For each file or folder name, the folders under the holder's that have it."""
+        holders = defaultdict(list)
+        walk = itertools.islice(os.walk(self.holder.parent), _MOST_FOLDERS)
+        for folder, subfolders, names in walk:
+            subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+            for name in subfolders + names:
+                holders[name].append(folder)
+        return holders
