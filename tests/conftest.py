@@ -1,7 +1,9 @@
+import filecmp
 import importlib.util
 import json
 import os
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -19,6 +21,8 @@ SHARED = ROOT.parent / "shared"
 REFERENCE = SHARED / "reference"
 SHAPES = ROOT / "examples/shapes.pt"
 SHAPES_PICTURE = ROOT / "examples/shapes.jpg"
+SMALL = ROOT / "tests/fixtures/small.cfg"
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 RESAVED = {
     "CRLF": lambda text: text.replace("\n", "\r\n"),
     "CR": lambda text: text.replace("\n", "\r"),
@@ -137,6 +141,39 @@ def shapes_data(tmp_path):
 def write_shapes(folder, train=24, valid=8):
     example = runpy.run_path(str(ROOT / "examples/train_shapes.py"))
     return example["write_data_set"](folder, train, valid, seed=1)
+
+
+@pytest.fixture
+def case(shared, tmp_path):
+    """Copies one of the small failing inputs here, and returns its command's arguments."""
+
+    def copy(name):
+        source = shared / "cases" / name
+        for path in filter(Path.is_file, source.rglob("*")):
+            target = tmp_path / path.relative_to(source)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, target)
+        return Path("cmd.txt").read_text().split()[1:]
+
+    return copy
+
+
+def same(a, b):
+    return filecmp.cmp(a, b, shallow=False)
+
+
+def variant(*replacements, name="small.cfg"):
+    """The small cfg, with some text replaced."""
+    text = SMALL.read_text()
+    for old, new in replacements:
+        assert old in text
+        text = text.replace(old, new)
+    Path(name).write_text(text)
+    return name
+
+
+def every(data, **periods):
+    data.write_text(data.read_text() + "".join(f"{key} = {n}\n" for key, n in periods.items()))
 
 
 def assert_same(a, b):

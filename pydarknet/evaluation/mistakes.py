@@ -169,7 +169,8 @@ def _page(
         f"<p>In {report.images:,} images, at a score of {report.thresh:g} and an IoU of "
         f"{report.iou:g}: {chips(report.per_image)}</p>",
         "<p>A missed object has no detection. A false detection has no label of its own. "
-        "A confused object was found as another class. "
+        "A confused object was found as another class. Matches go by score, so these counts can "
+        "differ a little from Darknet's TP and FP. "
         'See also the <a href="#suspects">likely missing labels</a>.</p>',
         f"<h2>The {len(worst)} worst images</h2>",
         "<p>The labels are on the left, and the detections on the right.</p>",

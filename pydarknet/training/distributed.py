@@ -1,5 +1,6 @@
 """The processes that train together under torchrun. Alone, a group of one."""
 
+import importlib
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -41,13 +42,17 @@ class ProcessGroup:
 
     def most(self, value: int) -> int:
         """The greatest of all processes' values."""
-        values = torch.zeros(self.size, dtype=torch.float32)
-        values[self.rank] = value
-        return round(self.mean(values).max().item() * self.size)
+        if self.size == 1:
+            return value
+        values = torch.tensor(value, device=self.device)
+        dist.all_reduce(values, dist.ReduceOp.MAX)
+        return int(values)
 
     def barrier(self) -> None:
         """Wait until every process is here."""
-        self.most(0)
+        if self.size > 1:
+            is_nccl = dist.get_backend() == "nccl"
+            dist.barrier(device_ids=[self.device.index] if is_nccl else None)
 
     @contextmanager
     def leader_first(self) -> Iterator[None]:
@@ -72,6 +77,8 @@ def joined(device: Device) -> Iterator[ProcessGroup]:
             yield ProcessGroup(chosen)
             return
         if not dist.is_initialized():
+            # Imported later, it would keep the group's threads alive to abort the exit.
+            importlib.import_module("torch.distributed.nn")
             dist.init_process_group(backend_for(chosen), timeout=_TIMEOUT)
             stack.callback(dist.destroy_process_group)
         local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))

@@ -56,7 +56,7 @@ class Loop:
             if self.group.leads:
                 self._catch_up()
             self._iterate()
-            self.checkpoints.wait()
+            self._finish_together()
         except Diverged as error:
             self.checkpoints.wait()
             last = self.checkpoints.backup.path("last")
@@ -94,9 +94,14 @@ class Loop:
                         self._log_line((time.monotonic() - started) / (n - first))
                     self._save_and_measure(is_stopping)
                 if is_stopping and n < length:
-                    self.checkpoints.wait()
+                    self._finish_together()
                     log.info(f"Stopped and saved after iteration {n}. Continue with --resume.")
                     raise KeyboardInterrupt
+
+    def _finish_together(self) -> None:
+        """If a process left early and failed, torchrun would kill the leader while it saves."""
+        self.checkpoints.wait()
+        self.group.barrier()
 
     def _train(self, n: int, batches: list[Batch], wants_to_stop: bool) -> bool:
         on_device = (batch.to(self.group.device) for batch in batches)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from pydarknet.errors import DarknetError
@@ -64,6 +64,7 @@ class TrainStep:
         starts = range(group.rank * size, network.graph.net.batch, group.size * size)
         self.slots = [range(start, start + size) for start in starts]
         """This process's mini-batches, as numbers of images within the iteration."""
+        _hasten_statistics(network, times=network.graph.net.subdivisions / len(self.slots))
         self._cmbn = cmbn.install(network) if len(self.slots) > 1 else []
         self._has_dropout = any(isinstance(layer, Dropout) for layer in network.graph.layers)
         self.loss = Loss(network, compile=compile).to(device)
@@ -163,6 +164,15 @@ class TrainStep:
                 stack.enter_context(torch.random.fork_rng([]))
                 torch.default_generator.manual_seed(seed)
             yield
+
+
+def _hasten_statistics(network: Network, times: float) -> None:
+    """A process that sees only some mini-batches must move its rolling statistics further."""
+    if times == 1:
+        return
+    for module in network.modules():
+        if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) and module.momentum:
+            module.momentum = 1 - (1 - module.momentum) ** times
 
 
 def _has_unused_layers(network: Network) -> bool:

@@ -114,6 +114,30 @@ def test_darknet_py_script(tiny, shared, dog, capsys):
     assert "dog: 83.73%" in capsys.readouterr().out
 
 
+def test_older_darknet_py_script(tiny, shared, dog):
+    network = darknet.load_net_custom(*map(bytes, tiny), 0, 1)
+    meta = darknet.load_meta(bytes(shared / "data/coco/coco.data"))
+    image = darknet.load_image(bytes(dog), 0, 0)
+    count = darknet.pointer(darknet.c_int(0))
+    assert len(darknet.predict_image(network, image)) == 255 * 26 * 26
+    boxes = darknet.get_network_boxes(network, image.w, image.h, 0.5, 0.5, None, 0, count, 0)
+    darknet.do_nms_sort(boxes, count[0], meta.classes, 0.45)
+    found = {
+        meta.names[i]: (round(float(boxes[j].prob[i]), 4), round(boxes[j].bbox.w))
+        for j in range(count[0])
+        for i in range(meta.classes)
+        if boxes[j].prob[i] > 0
+    }
+    assert found[b"dog"] == (0.8373, 181) and set(found) == {b"dog", b"truck", b"bicycle"}
+
+
+def test_flops_are_near_opencvs(tiny):
+    """OpenCV 4.14 gives 7.016e9. It also counts activations and biases, which Darknet does not."""
+    net = dnn.readNetFromDarknet(*tiny)
+    assert net.getFLOPS((1, 3, 416, 416)) == pytest.approx(7.016e9, rel=0.02)
+    assert net.getFLOPS([[2, 3, 832, 416]]) == 4 * net.getFLOPS((1, 3, 416, 416))
+
+
 def test_console_output_is_darknets(cli, tiny, shared, monkeypatch, tmp_path):
     (tmp_path / "photos").symlink_to(shared / "data/photos")
     expected = (REFERENCE / "detections/yolov4-tiny.ext_output.txt").read_text()

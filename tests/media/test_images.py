@@ -1,5 +1,7 @@
 """Images as users have them."""
 
+import io
+import os
 import struct
 import zlib
 from pathlib import Path
@@ -10,9 +12,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import SHAPES, SHAPES_PICTURE, graph_of
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from pydarknet import DarknetError, Detector
+from pydarknet.data.dataset import Dataset
+from pydarknet.data.image_cache import ImageCache
 from pydarknet.media.images import to_pixels
 from pydarknet.ops.resize import Fit
 from pydarknet.runtime.cpu.cpu_backend import CpuBackend
@@ -111,3 +115,72 @@ def test_resize_is_bilinear_with_corners_aligned(seed, fast):
     across, down = np.subtract(size, fit.inner).tolist()
     margins = across // 2, across - across // 2, down // 2, down - down // 2
     torch.testing.assert_close(ours, F.pad(inner, margins, value=0.5), atol=1e-4, rtol=0)
+
+
+def jpeg_with(*segments):
+    data = cv2.imencode(".jpg", BGR)[1].tobytes()
+    headers = (b"\xff\xe1" + struct.pack(">H", len(each) + 2) + each for each in segments)
+    return data[:2] + b"".join(headers) + data[2:]
+
+
+def exif(kind=3, value=b"\0\6\0\0", start=b"MM\0*"):
+    entry = struct.pack(">HHI", 0x0112, kind, 1) + value
+    return b"Exif\0\0" + start + struct.pack(">IH", 8, 1) + entry + bytes(4)
+
+
+def saved(image, kind, **options):
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def png_with_metadata():
+    text = PngImagePlugin.PngInfo()
+    text.add_text("XML:com.adobe.xmp", "x" * 2_000_000, zip=True)
+    return saved(Image.fromarray(BGR), "PNG", pnginfo=text)
+
+
+XMP = b'http://ns.adobe.com/xap/1.0/\0<rdf:Description tiff:Orientation="6"/>'
+ODD_FILES = {
+    "orientation in XMP": jpeg_with(XMP),
+    "XMP before EXIF": jpeg_with(XMP, exif()),
+    "orientation as a long": jpeg_with(exif(4, b"\0\0\0\6")),
+    "orientation as text": jpeg_with(exif(2, b"6\0\0\0")),
+    "corrupt EXIF header": jpeg_with(exif(start=b"XX\0*")),
+    "no end marker": jpeg_with()[:-2],
+    "bytes after the end": jpeg_with() + b"trailer",
+    "CMYK": saved(Image.fromarray(BGR).convert("CMYK"), "JPEG"),
+    "PNG with much metadata": png_with_metadata(),
+    "translucent TIFF": saved(Image.fromarray(np.dstack([BGR, BGR[..., 0]])), "TIFF"),
+    "one bit": saved(Image.fromarray(BGR).convert("1"), "PNG"),
+}
+
+
+@pytest.mark.parametrize("kind", ODD_FILES)
+def test_every_command_sees_opencvs_pixels(kind):
+    os.mkdir("set")
+    Path("set/a.jpg").write_bytes(ODD_FILES[kind])
+    Path("set/a.txt").write_text("0 .5 .5 .5 .5")
+    expected = cv2.imread("set/a.jpg")
+    assert np.array_equal(to_pixels("set/a.jpg"), expected)
+    samples = Dataset("set").samples("all")
+    assert samples[0].size == expected.shape[1::-1]
+    cache = ImageCache(samples, 3, None, (32, 32), most_bytes=10**6, shared=False)
+    assert np.array_equal(cache.read(0, zoom=1).pixels, expected)
+
+
+def test_jpeg_that_ends_early_is_refused_wherever_it_ends():
+    data = SHAPES_PICTURE.read_bytes()
+    for length in np.random.default_rng(0).integers(1, len(data) - 20, 40):
+        with pytest.raises(DarknetError, match="Cannot read"):
+            to_pixels(data[:length])
+
+
+def test_folder_names_what_it_skips(cli):
+    os.mkdir("all")
+    Image.open(SHAPES_PICTURE).save("all/a.avif", quality=95)
+    Path("all/b.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
+    Path("all/a.txt").touch()
+    output = cli("detect", SHAPES, "all", "--no-save")
+    assert "a.avif: 2 square" in output.out
+    assert "(.heic), skipped: 1" in output.err and "b.HEIC" in output.err

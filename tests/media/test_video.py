@@ -10,7 +10,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-from conftest import SHAPES, SHAPES_PICTURE, write_video
+from conftest import SHAPES, SHAPES_PICTURE, posix_only, write_video
 
 from pydarknet.inference import outputs
 from pydarknet.media.sources import expand
@@ -71,6 +71,7 @@ def test_password_stays_out_of_names():
     assert isinstance(video, Video) and video.name == "rtsp://127.0.0.1/live"
 
 
+@posix_only
 def test_ctrl_c_leaves_a_playable_video_and_valid_json():
     write_video("clip.mp4", 1500)
     command = [sys.executable, "-m", "pydarknet", "detect", SHAPES, "clip.mp4", "--json", "a.json"]

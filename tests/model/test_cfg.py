@@ -81,6 +81,16 @@ def test_unread_key_warns_once(tmp_path, caplog):
     assert "a.cfg:6" in warning and "Did you mean filters?" in warning
 
 
+@pytest.mark.parametrize(
+    ("name", "warning"), [("unused-anchors-missing", "anchors"), ("nms-kind-typo", "nms_kind")]
+)
+def test_slips_that_darknet_forgives(name, warning, case, cli):
+    output = cli(*case(name))
+    assert warning in output.err and output.err.count("Warning") == 1
+    (head,) = load_graph("m.cfg").heads
+    assert head.distance_power is None and "square: 47%" in output.out
+
+
 def test_first_of_two_values_wins(tmp_path, caplog):
     assert load(tmp_path, cfg_text("[conv] filters=4 filters=5")).layers[0].filters == 4
     assert "a.cfg:7: filters is repeated" in caplog.text

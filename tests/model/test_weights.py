@@ -14,6 +14,7 @@ from pydarknet import DarknetError, Detector, Network
 from pydarknet.model import formats
 from pydarknet.model.formats.darknet_weights import WeightsFile
 from pydarknet.model.formats.pt import read_pt
+from pydarknet.zoo.loading import load_graph
 
 IMPOSTORS = {
     "an HTML page": b"<!DOCTYPE html><html>Not found</html>",
@@ -113,6 +114,40 @@ def test_values_that_are_not_finite(shapes, value):
     formats.save(model, "bad.weights")
     with pytest.raises(DarknetError, match="first in layer 2"):
         Network.load(shapes[0], "bad.weights")
+
+
+def test_zero_filled_case(case, cli):
+    assert "m.weights is damaged" in cli(*case("zero-filled-download"), status=1).err
+
+
+@pytest.mark.parametrize("share", [0, 0.001, 0.3, 0.9, 0.97, 0.999])
+def test_download_that_stopped_anywhere(tiny, share):
+    data = tiny[1].read_bytes()
+    arrived = data[: int(share * len(data))]
+    with pytest.raises(DarknetError, match=r"damaged|bytes, but"):
+        WeightsFile(arrived.ljust(len(data), b"\0")).read(load_graph(tiny[0]))
+
+
+def test_pruned_weights_are_not_damaged(tiny):
+    network = Network.load(*tiny)
+    for block in network.blocks:
+        if block.layer.kind == "convolutional":
+            kernel = block.conv.weight.data
+            kernel[kernel.abs() < kernel.abs().median()] = 0
+            kernel[len(kernel) // 2 :] = 0
+    network.save("pruned.weights")
+    assert Network.load(tiny[0], "pruned.weights").seen == network.seen
+
+
+@pytest.mark.parametrize("seen", [0, 64])
+def test_header_of_pytorch_ports(shapes, seen):
+    cfg, weights = shapes
+    Path("port.weights").write_bytes(
+        struct.pack("<5i", 0, 0, 0, seen, 0) + weights.read_bytes()[20:]
+    )
+    ported = Network.load(cfg, "port.weights")
+    assert ported.seen == seen
+    torch.testing.assert_close(ported.state_dict(), Network.load(*shapes).state_dict())
 
 
 class Trap:

@@ -13,9 +13,10 @@ from pydarknet import DarknetError, Detector, Network, evaluate
 from pydarknet.runtime import devices
 from pydarknet.runtime.cpu import cpu_backend, onednn, selection
 from pydarknet.runtime.cpu.chain import Chain
+from pydarknet.runtime.cpu.int8 import Int8Conv
 from pydarknet.runtime.cpu.kernels import MISH, SWISH, load_kernels
 from pydarknet.runtime.engine import Engine
-from pydarknet.runtime.portable import fold
+from pydarknet.runtime.portable import FoldedConv, fold
 from pydarknet.util import files
 
 CPU = torch.device("cpu")
@@ -147,8 +148,20 @@ def test_compile_measures_once(monkeypatch, detector):
 def test_lower_precisions_keep_accuracy(precision, allowed, shared, tiny, cli):
     require(precision)
     cli("convert", *tiny, "a.pt", "--calibration", shared / "data/coco/calibration")
-    report = evaluate(shared / "data/coco/coco.data", "a.pt", precision=precision, device="cpu")
-    assert report.map > 0.4424 - allowed and report.detections != 8660
+    detector = Detector.load("a.pt", precision=precision, device="cpu")
+    assert evaluate(shared / "data/coco/coco.data", detector).map > 0.4424 - allowed
+
+    def is_lowered(module):
+        if precision == "int8":
+            return isinstance(module, Int8Conv)
+        return isinstance(module, FoldedConv) and module.dtype == torch.bfloat16
+
+    lowered = filter(is_lowered, detector.engine.modules.modules())
+    assert sum(module.layer.flops() for module in lowered) > 0.75 * detector.graph.flops
+    images = torch.rand(1, 3, 416, 416)
+    ours = detector.engine(images)[0]
+    exact = Network.load("a.pt")(images)[0]
+    assert 1e-3 < (ours - exact).norm() / exact.norm() < 0.2
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Training from the outside: what is learned, what is written, and what survives."""
 
 import csv
-import filecmp
 import os
 import random
 import shutil
@@ -14,7 +13,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, SHAPES, run_python
+from conftest import (
+    ROOT,
+    SHAPES,
+    SMALL,
+    every,
+    graph_of,
+    posix_only,
+    random_network,
+    run_python,
+    same,
+    variant,
+)
 from PIL import Image
 
 from pydarknet import DarknetError, Network, evaluate, train
@@ -29,24 +39,7 @@ from pydarknet.training.step import TrainStep
 from pydarknet.training.transfer import carry_over
 from pydarknet.zoo.loading import load_graph, load_weights
 
-SMALL = ROOT / "tests/fixtures/small.cfg"
 CPU = torch.device("cpu")
-
-
-def same(a, b):
-    return filecmp.cmp(a, b, shallow=False)
-
-
-def variant(*replacements):
-    text = SMALL.read_text()
-    for old, new in replacements:
-        text = text.replace(old, new)
-    Path("small.cfg").write_text(text)
-    return "small.cfg"
-
-
-def every(data, **periods):
-    data.write_text(data.read_text() + "".join(f"{key} = {n}\n" for key, n in periods.items()))
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -62,18 +55,28 @@ def test_learns_from_scratch(shapes_data, precision):
     )
 
 
-def test_fp16_loss_scaling_leaves_the_update_as_it_is(shapes_data, monkeypatch):
+@pytest.mark.parametrize("is_overflowing", [False, True])
+def test_fp16_loss_scaling_leaves_the_update_as_it_is(is_overflowing, monkeypatch):
     """On the CPU, where users are refused fp16, for want of a GPU."""
     monkeypatch.setattr(devices, "why_unavailable", lambda *_: None)
-    cfg = variant(("max_batches=6", "max_batches=40"))
-    full, half = (
-        train(shapes_data, cfg, precision=p, backup=p, device="cpu").network
-        for p in ("fp32", "fp16")
+    layers = "[conv] filters=8 stride=8 activation=swish [conv] filters=6 activation=linear"
+    graph = graph_of(
+        f"{layers} [yolo] classes=1 anchors=8,8", "width=32 height=32 channels=3 batch=2 decay=0"
     )
-    biases = [
-        network.blocks[3].conv.bias[4].item() - np.log(0.01 / 0.99) for network in (full, half)
-    ]
-    assert 0.5 < biases[1] / biases[0] < 1.1 and read_pt("fp16/small_last.pt").training["scaler"]
+    batch = torch.rand(2, 3, 32, 32), torch.tensor([[0, 0, 0.4, 0.6, 0.3, 0.2]])
+    before = random_network(graph).weights().tensors
+    steps = {p: TrainStep(random_network(graph), ProcessGroup(CPU), p) for p in ("fp32", "fp16")}
+    scale = 2.0**40 if is_overflowing else 256.0
+    steps["fp16"].scaler = torch.amp.GradScaler("cpu", init_scale=scale)
+    for step in steps.values():
+        step(1, [batch])
+    full, half = (step.network.weights().tensors for step in steps.values())
+    assert steps["fp16"].state()["scaler"]["scale"] == (scale / 2 if is_overflowing else scale)
+    for key, start in before.items():
+        expected = 0 if is_overflowing else full[key] - start
+        assert np.linalg.norm(half[key] - start - expected) < 0.01 * np.linalg.norm(
+            full[key] - start
+        )
 
 
 def test_files_of_a_run(cli, shapes_data):
@@ -174,6 +177,7 @@ def test_killed_at_random_moments(shapes_data, extra):
     assert same("backup/small_metrics.csv", "whole/small_metrics.csv")
 
 
+@posix_only
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_signal_saves_first(shapes_data, stop):
     process = start(shapes_data, SMALL, "--iterations", "100000", "--batch", "8", "--workers", "1")
@@ -199,12 +203,18 @@ def test_checkpoint_of_format_1_resumes(shapes_data):
     torch.testing.assert_close(state["history"][:6], saved.training["history"], equal_nan=True)
 
 
-def test_two_processes_match_one(shapes_data):
+@posix_only
+@pytest.mark.parametrize(
+    ("subdivisions", "norm"), [(1, 0), (4, 0), (2, 1), (4, 1)], ids=["plain", "4", "norm", "norm 4"]
+)
+def test_two_processes_match_one(shapes_data, subdivisions, norm):
+    """A mini-batch has the same images in either case, so batch norm has the same statistics."""
     cfg = variant(
-        ("batch_normalize=1", ""),
+        ("batch_normalize=1", f"batch_normalize={norm}"),
         ("cbn=1", ""),
-        ("probability=0.1", "probability=0"),
-        ("subdivisions=2", ""),
+        ("probability=0.1", f"probability={0.1 * norm}"),
+        ("batch=4", "batch=8"),
+        ("subdivisions=2", f"subdivisions={subdivisions}"),
     )
     alone = train(shapes_data, cfg, backup="one", device="cpu").network.weights()
     launcher = (
@@ -222,7 +232,13 @@ def test_two_processes_match_one(shapes_data):
     together = load_weights(cfg, "backup/small_final.weights")
     assert together.seen == alone.seen
     for key, values in alone.tensors.items():
-        np.testing.assert_allclose(together.tensors[key], values, atol=1e-6)
+        if "running" not in key:
+            np.testing.assert_allclose(together.tensors[key], values, atol=1e-6)
+        else:  # They follow the first process's images, at the pace of all of them.
+            start = 1 if key.endswith("var") else 0
+            assert np.linalg.norm(together.tensors[key] - values) < 0.2 * np.linalg.norm(
+                values - start
+            )
 
 
 def test_divergence_leaves_the_last_good_checkpoint(cli, shapes_data):

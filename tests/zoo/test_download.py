@@ -79,6 +79,18 @@ def test_catalogue_name_as_a_model(serve, tiny, dog):
     assert requests == ["/yolov4-tiny.weights"]
 
 
+def test_mirror_that_is_empty_or_has_no_scheme(cli, serve, monkeypatch):
+    requests = serve(BODY)
+    server = os.environ["PYDARKNET_MIRROR"]
+    monkeypatch.setenv("PYDARKNET_MIRROR", server.removeprefix("http://"))
+    assert "PYDARKNET_MIRROR must start" in cli("download", "yolov3", status=1).err
+    release = catalogue.CATALOGUE["yolov3"]._replace(folder=f"{server}/official")
+    monkeypatch.setitem(catalogue.CATALOGUE, "yolov3", release)
+    monkeypatch.setenv("PYDARKNET_MIRROR", "")
+    cli("download", "yolov3")
+    assert requests[0].startswith("/official")
+
+
 def test_missing_weights_get_the_command(cli):
     message = cli(
         "detect", ROOT / "cfg/yolov4.cfg", "weights/yolov4.weights", "a.jpg", status=1

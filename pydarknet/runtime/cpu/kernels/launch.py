@@ -91,8 +91,8 @@ class Kernel:
     @functools.cached_property
     def _compiled(self) -> Any:
         signature = types.void(*[types.intp] * (2 + len(self._parameters)))
-        compiler = functools.partial(cfunc, signature, error_model="numpy", _nrt=False)
         try:
+            compiler = functools.partial(cfunc, signature, error_model="numpy", _nrt=False)
             return _cached(compiler, self._work)
         except Exception as error:  # A newer Numba can break our use of its internals in any way.
             report_failure(error)
