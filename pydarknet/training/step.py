@@ -1,7 +1,8 @@
 """One iteration: mini-batches forward and backward, one look at the device, and one update."""
 
+import gc
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -71,6 +72,8 @@ class TrainStep:
         self.optimizer = Optimizer(network)
         self.scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
         self._frozen: int | None = None
+        self._parallel: Any = None
+        self._forward: Callable[[Tensor], list[Tensor]] = self.network
         if device.type == "cpu":
             keep_freed_memory()
 
@@ -116,6 +119,14 @@ class TrainStep:
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
 
+    def close(self) -> None:
+        """Let go of the process group first. Freed through DDP, it deadlocks on its own threads."""
+        if self.group.size > 1:
+            self._parallel = None
+            self._forward = self.network
+            self._frozen = None
+            gc.collect()
+
     def _mini_batch(self, images: Tensor, truth: Tensor) -> Tensor:
         images = images.contiguous(memory_format=self._layout)
         is_mixed = self._dtype != torch.float32
@@ -141,7 +152,7 @@ class TrainStep:
         if frozen == self._frozen:
             return
         self._frozen = frozen
-        self._parallel: Any = self.network
+        self._parallel = self.network
         if self.group.size > 1:
             # Looking for unused parameters waits for the device, so only do it if there are some.
             self._parallel = DistributedDataParallel(

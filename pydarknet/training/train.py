@@ -1,6 +1,7 @@
 """`train`: everything that is decided and checked before the first iteration."""
 
 import logging
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -140,7 +141,8 @@ def train(
         if group.leads:
             checkpoints.begin(graph, names)
         _announce(loop)
-        loop.run()
+        with closing(step):
+            loop.run()
     folder = checkpoints.backup
     return Trained(step.network.copy().eval(), folder.cfg, folder.path("final"), state.best)
 
