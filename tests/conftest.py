@@ -33,15 +33,37 @@ RESAVED = {
 }
 
 
+@pytest.hookimpl(optionalhook=True)
 def pytest_xdist_setupnodes():
     os.environ["OMP_NUM_THREADS"] = "1"  # The workers already fill the cores.
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+def pytest_ignore_collect(collection_path, config):
+    """`pytest -m gpu` must not need what only the other tests import."""
+    is_other = collection_path.name.startswith("test_") and collection_path.parent.name != "gpu"
+    return True if is_other and config.option.markexpr == "gpu" else None
+
+
+CUDA = pytest.param(
+    "cuda",
+    marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")],
+)
+
+
+@pytest.fixture(params=["cpu", CUDA])
+def real_device(request):
     return request.param
+
+
+@pytest.fixture(params=["cpu", "simulated", CUDA])
+def device(request, monkeypatch):
+    """As `real_device`, and once more on the CPU through the code that is for CUDA."""
+    if request.param != "simulated":
+        return request.param
+    import simulated_cuda
+
+    simulated_cuda.install(monkeypatch)
+    return "cpu"
 
 
 @pytest.fixture
@@ -194,6 +216,7 @@ def scratch_directory(tmp_path, tmp_path_factory, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYDARKNET_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     monkeypatch.setenv("PYDARKNET_MIRROR", (tmp_path / "no-mirror").as_uri())
 
 

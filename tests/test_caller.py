@@ -2,9 +2,8 @@
 
 import json
 
-import numpy as np
 import pytest
-import torch
+import simulated_cuda
 from conftest import SHAPES, SHAPES_PICTURE, SMALL, assert_same, run_python, same
 
 from pydarknet import DarknetError, Detector, Network
@@ -80,12 +79,14 @@ def test_incomplete_weights_neither_run_nor_pass_as_whole(shapes):
         Detector.load(shapes[0])
 
 
-def test_only_large_maps_on_a_cpu_change_malloc(monkeypatch, device):
+def test_only_large_maps_on_a_cpu_change_malloc(monkeypatch):
     calls = []
     monkeypatch.setattr(memory, "keep_freed_memory", lambda: calls.append(1))
-    image = np.zeros((9, 9, 3), np.uint8)
-    Detector.load(SHAPES, device=device)(image)
-    Detector.load(SHAPES, device=device, size=2048, brief=True)
+    Detector.load(SHAPES, device="cpu")
+    Detector.load(SHAPES, device="cpu", size=2048, brief=True)
+    with monkeypatch.context() as context:
+        simulated_cuda.install(context)
+        Detector.load(SHAPES, device="cpu", size=2048)
     assert not calls
-    Detector.load(SHAPES, device=device, size=2048)
-    assert bool(calls) == (torch.device(device).type == "cpu")
+    Detector.load(SHAPES, device="cpu", size=2048)
+    assert calls
