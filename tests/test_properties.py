@@ -8,6 +8,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -16,9 +17,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from pydarknet import DarknetError
+from pydarknet.data.dataset import Dataset
 from pydarknet.data.formats import labels
 from pydarknet.data.formats.data_file import DataFile
-from pydarknet.data.samples import Findings
+from pydarknet.data.samples import Findings, all_labels
 from pydarknet.model import formats
 from pydarknet.model.cfg import Cfg
 from pydarknet.model.formats.darknet_weights import WeightsFile
@@ -129,6 +131,31 @@ def test_mutated_labels(data):
     Path("a.txt").write_bytes(data)
     rows = labels.read(Path("a.txt"), 2, Findings())
     assert np.isfinite(rows).all() and set(rows[:, 0]) <= {0, 1} and (rows[:, 3:] > 0).all()
+
+
+DESCRIPTIONS = {
+    "a.yaml": b"path: .\ntrain: [.]\nnc: 2\nnames:\n  0: &x cat\n  1: dog\n",
+    "a.json": b'{"images": [{"id": 1, "file_name": "a.png", "width": 8, "height": 8}],\n'
+    b'"categories": [{"id": 2, "name": "cat"}],\n'
+    b'"annotations": [{"image_id": 1, "category_id": 2, "iscrowd": 0, "bbox": [1, 2, 3, 4]}]}',
+    "a.xml": b"<annotation><size><width>8</width><height>8</height></size><object><name>cat</name>"
+    b"<bndbox><xmin>1</xmin><ymin>2</ymin><xmax>4</xmax><ymax>6</ymax></bndbox></object></annotation>",
+}
+
+
+@seeded
+@pytest.mark.parametrize("name", DESCRIPTIONS)
+@given(st.data())
+def test_mutated_data_set(name, data):
+    os.makedirs("set", exist_ok=True)
+    cv2.imwrite("set/a.png", np.zeros((8, 8), np.uint8))
+    Path("set/a.txt").write_text("1 .5 .5 .5 .5")
+    Path("set", name).write_bytes(data.draw(mutated(DESCRIPTIONS[name])))
+    with suppress(DarknetError):
+        dataset = Dataset("voc:set" if name == "a.xml" else f"set/{name}")
+        rows = all_labels(dataset.samples("all"))
+        assert np.isfinite(rows).all() and (rows[:, 3:] > 0).all()
+        assert (rows[:, 0] < (dataset.classes or 2)).all()
 
 
 SMOOTH = sorted(

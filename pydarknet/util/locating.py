@@ -96,6 +96,9 @@ class Locator:
         return self._tails[folder, root]
 
     def _by_name(self, path: Path, where: str) -> Path | None:
+        beside = self.holder.parent / path.name
+        if os.path.isdir(beside):  # Farther off, a folder such as `images` may be another split's.
+            return beside
         namesakes = [Path(folder, path.name) for folder in self._holders.get(path.name, [])]
         for other in namesakes[1:]:
             if not filecmp.cmp(namesakes[0], other, shallow=False):
@@ -107,11 +110,11 @@ class Locator:
 
     @functools.cached_property
     def _holders(self) -> dict[str, list[str]]:
-        """For each file or folder name, the folders under the holder's that have it."""
+        """For each file name, the folders under the holder's that have it."""
         holders = defaultdict(list)
         walk = itertools.islice(os.walk(self.holder.parent), _MOST_FOLDERS)
         for folder, subfolders, names in walk:
             subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
-            for name in subfolders + names:
+            for name in names:
                 holders[name].append(folder)
         return holders

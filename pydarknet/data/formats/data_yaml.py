@@ -28,6 +28,7 @@ class DataYaml(Reader):
     def __init__(self, origin: Path) -> None:
         super().__init__(origin)
         self._entries = {key: x for key, x in _load(origin).items() if x not in _NOTHING}
+        self._locator = Locator(origin)
         self._written = {}
         for split, keys in _SPLIT_KEYS.items():
             for key in reversed(keys):
@@ -121,7 +122,7 @@ class DataYaml(Reader):
         for candidate in candidates:
             if os.path.exists(candidate):
                 return candidate
-        return Locator(self.origin).find((root / path).as_posix())
+        return self._locator.find((root / path).as_posix())
 
 
 def _load(path: Path) -> dict[str, Any]:
