@@ -13,6 +13,7 @@ import numpy as np
 from pydarknet.data.samples import NO_AREA, Findings, Sample, has_area
 from pydarknet.errors import DarknetError
 from pydarknet.media import images
+from pydarknet.media.jpeg import is_jpeg
 from pydarknet.model.graph import format_size
 from pydarknet.model.layers import Size
 from pydarknet.model.levels import Levels
@@ -68,7 +69,7 @@ def _facts(paths: list[Path], key: str, levels: Levels | None) -> list[_Facts | 
             width, height = images.size_of(images.decode(data, path, levels=levels))
         except DarknetError as error:
             return error
-        return width, height, hashlib.sha256(data).hexdigest()[:32], images.is_jpeg(data)
+        return width, height, hashlib.sha256(data).hexdigest()[:32], is_jpeg(data)
 
     stamps = list(map(_stamp, paths))
     unknown = {

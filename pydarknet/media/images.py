@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from pydarknet.errors import DarknetError
-from pydarknet.media import depth
+from pydarknet.media import depth, jpeg
 from pydarknet.model.layers import Size
 from pydarknet.model.levels import Levels
 from pydarknet.util import files, limits
@@ -38,11 +38,6 @@ _REDUCTIONS = {
     4: cv2.IMREAD_REDUCED_COLOR_4,
     8: cv2.IMREAD_REDUCED_COLOR_8,
 }
-_JPEG_START = b"\xff\xd8"
-_JPEG_SCAN = b"\xff\xda"
-_JPEG_END = b"\xff\xd9"
-_JPEG_FILLER = b"".join(b"\x5a\x96\x3c\xa5" + bytes([0xFF, 0xD0 + n]) for n in range(8))
-"""Coded data between restart markers, which a decoder reads only if its picture is unfinished."""
 
 
 def size_of(pixels: np.ndarray) -> Size:
@@ -84,11 +79,6 @@ def stored_size(data: bytes) -> Size:
     return imagesize.get(io.BytesIO(data), exif_rotation=False)
 
 
-def is_jpeg(start: bytes) -> bool:
-    """Whether a file that starts with these bytes is a JPEG."""
-    return start.startswith(_JPEG_START)
-
-
 def swap_red_and_blue(pixels: np.ndarray) -> np.ndarray:
     """From OpenCV's order of channels to the network's, or back."""
     swap = _RED_BLUE_SWAPS.get(pixels.shape[2])
@@ -114,8 +104,8 @@ def decode(
     width, height = stored_size(data)
     limits.enforce(origin, width * height, limits.IMAGE_PIXELS, "pixels")
     flags = cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH
-    if is_jpeg(data):
-        pixels = _decode_jpeg(data, _REDUCTIONS.get(reduction, flags))
+    if jpeg.is_jpeg(data):
+        pixels = _imdecode(jpeg.finished(data), _REDUCTIONS.get(reduction, flags))
     else:
         pixels = _imdecode(data, flags)
     if pixels is None:
@@ -141,30 +131,17 @@ def _imdecode(data: bytes, flags: int) -> np.ndarray | None:
         return None
 
 
-def _decode_jpeg(data: bytes, flags: int) -> np.ndarray | None:
-    """Some cameras leave out the end marker. The picture is whole if no more data can change it."""
-    if data.rfind(_JPEG_END) > data.rfind(_JPEG_SCAN):
-        return _imdecode(data, flags)
-    if data.endswith(bytes(16)):
-        data = data.rstrip(b"\0")
-    ended = _imdecode(data + _JPEG_END, flags)
-    continued = _imdecode(data + _JPEG_FILLER + _JPEG_END, flags)
-    if ended is None or continued is None or not np.array_equal(ended, continued):
-        return None
-    return ended
-
-
 def _why_unreadable(data: bytes, is_known: bool) -> str:
     if data[4:8] == b"ftyp":
         return "it is damaged, or a HEIC or AVIF picture that this OpenCV cannot decode"
-    if is_known or data.startswith((_JPEG_START, b"II*\0", b"MM\0*")):
+    if is_known or data.startswith((jpeg.START, b"II*\0", b"MM\0*")):
         return "it is truncated or damaged"
     return f"it is {files.identify(data) or 'not an image that we know'}"
 
 
 def _with_alpha(upright: np.ndarray, data: bytes) -> np.ndarray:
     """OpenCV gives either the alpha or the orientation, so see how it turned the colours."""
-    stored = None if is_jpeg(data) else _imdecode(data, cv2.IMREAD_UNCHANGED)
+    stored = None if jpeg.is_jpeg(data) else _imdecode(data, cv2.IMREAD_UNCHANGED)
     if stored is None or stored.shape[2:] != (4,):
         return upright
     turns = (_turned(stored, orientation) for orientation in range(1, 9))

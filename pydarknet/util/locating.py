@@ -73,7 +73,8 @@ class Locator:
         for root in (home.absolute().parent, Path()):
             found = found or self._by_tail(path, root)
         # If its folder is there, the file is missing, and a namesake elsewhere is another file.
-        has_folder = os.path.isdir(path.parent) or self._folders(path.parent, home)
+        is_folder_here = os.path.isdir(path.parent) or self._folders(path.parent, home)
+        has_folder = len(path.parts) > 1 and is_folder_here
         if found is None and not has_folder:
             found = self._by_name(path, where)
         if found is not None and self._moved.setdefault(found, path) != path:

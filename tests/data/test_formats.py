@@ -64,7 +64,9 @@ def test_every_format_gives_the_same_boxes_and_map(write, splits, shapes_data, c
 
 
 @pytest.mark.parametrize("form", sorted(RESAVED.keys() - {"tabs and spaces"}))
-@pytest.mark.parametrize("write", [writers.ultralytics, writers.coco, writers.devkit])
+@pytest.mark.parametrize(
+    "write", [writers.ultralytics, writers.roboflow_yaml, writers.coco, writers.devkit]
+)
 def test_resaved(write, form, splits):
     data = write(splits)
     for path in Path("out").rglob("*.*"):
@@ -221,6 +223,12 @@ def coco_file(change):
     return Dataset("all/set.json").samples("all")
 
 
+def test_coco_images_in_a_folder_of_any_name():
+    put("all/my photos/a.jpg", SHAPES_PICTURE)
+    put("all/labels.json", json.dumps(writers.coco_document({Path("a.jpg"): [BOX]})))
+    assert Dataset("all").samples("all")[0].labels.tolist() == LABEL
+
+
 def test_coco_crowds_and_empty_images():
     def add_crowd(document):
         document["annotations"].append(document["annotations"][0] | {"iscrowd": 1, "id": 2})
@@ -238,6 +246,7 @@ def test_coco_crowds_and_empty_images():
         (lambda d: d["images"][1].update(id=500), "two images have one id"),
         (lambda d: d["images"][1].pop("file_name"), "an entry has no 'file_name'"),
         (lambda d: d["images"][1].update(file_name="gone.jpg"), r"gone\.jpg"),
+        (lambda d: d["categories"][0].update(name=None), "category 90 has no name"),
         (lambda d: d.pop("images"), "not COCO JSON"),
     ],
 )

@@ -169,11 +169,22 @@ def test_every_command_sees_opencvs_pixels(kind):
     assert np.array_equal(cache.read(0, zoom=1).pixels, expected)
 
 
-def test_jpeg_that_ends_early_is_refused_wherever_it_ends():
-    data = SHAPES_PICTURE.read_bytes()
-    for length in np.random.default_rng(0).integers(1, len(data) - 20, 40):
+@pytest.mark.parametrize(
+    "options", [{}, {"progressive": True}, {"restart_marker_blocks": 3}], ids=str
+)
+def test_jpeg_that_ends_early_is_refused_wherever_it_ends(options):
+    data = saved(Image.open(SHAPES_PICTURE).resize((240, 160)), "JPEG", **options)
+    for length in range(1, int(0.97 * len(data)), 3):
         with pytest.raises(DarknetError, match="Cannot read"):
             to_pixels(data[:length])
+    assert np.array_equal(to_pixels(data[:-2]), to_pixels(data))
+
+
+def test_jpeg_that_lacks_only_its_last_blocks():
+    Path("a.jpg").write_bytes(SHAPES_PICTURE.read_bytes()[:-12])
+    expected = cv2.imread("a.jpg")
+    assert not np.array_equal(expected, cv2.imread(str(SHAPES_PICTURE)))
+    assert np.array_equal(to_pixels("a.jpg"), expected)
 
 
 def test_folder_names_what_it_skips(cli):

@@ -77,6 +77,9 @@ class CocoJson(Reader):
                 used = (each["category_id"] for each in document.get("annotations", ()))
                 if is_parent and first["id"] not in used:
                     categories = others
+            for each in categories:
+                if each["name"] is None or not str(each["name"]).strip():
+                    raise DarknetError(f"{self._files[split]}: category {each['id']} has no name.")
             return {each["id"]: " ".join(str(each["name"]).split()) for each in categories}
 
     def samples(self, split: str, classes: int | None, findings: Findings) -> list[Sample]:

@@ -41,7 +41,7 @@ class DataYaml(Reader):
     def evidence(cls, paths: Sequence[Path]) -> list[Path]:
         def describes_data(path: Path) -> bool:
             text = files.first_bytes(path) + files.last_bytes(path)
-            keys = set(re.findall(rb"(?m)^(?:\xef\xbb\xbf)?(\w+) *:", text))
+            keys = set(re.findall(rb"(?:^|[\r\n])(?:\xef\xbb\xbf)?(\w+) *:", text))
             return bool(keys & {b"train", b"val"} and keys & {b"names", b"nc"})
 
         named = (path for path in paths if path.suffix.lower() in (".yaml", ".yml"))

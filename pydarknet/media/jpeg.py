@@ -1,0 +1,68 @@
+"""Telling a JPEG that lacks only its end from one that is truncated. OpenCV fills in either."""
+
+import re
+from contextlib import suppress
+
+import cv2
+import numpy as np
+
+START = b"\xff\xd8"
+_SCAN = b"\xff\xda"
+_END = b"\xff\xd9"
+_FILLER = b"".join(16 * b"\x5a\x96\x3c\xa5" + bytes([0xFF, 0xD0 + n]) for n in range(8))
+"""Coded data between restart markers, which a decoder reads only if its picture is unfinished."""
+_BLOCK_SIDE = 16
+_MOST_MISSING = 0.005
+"""Of a picture: a few blocks in its last corner."""
+
+
+def is_jpeg(start: bytes) -> bool:
+    """Whether a file that starts with these bytes is a JPEG."""
+    return start.startswith(START)
+
+
+def finished(data: bytes) -> bytes:
+    """The file with its end marker, which some writers leave out. Empty if more is missing."""
+    if data.rfind(_END) > data.rfind(_SCAN):
+        return data
+    if data.endswith(bytes(16)):
+        data = data.rstrip(b"\0")
+    data = data.rstrip(b"\xff")
+    is_whole = _has_every_scan(data) and _share_missing(data) < _MOST_MISSING
+    return data + _END if is_whole else b""
+
+
+def _has_every_scan(data: bytes) -> bool:
+    """A progressive file must send the last bit of each component's 64 coefficients."""
+    frame = re.search(rb"(?s)\xff\xc2\0[\x0b\x11\x14]\x08.{4}(.)", data)
+    if frame is None:
+        return True
+    coefficients = 0
+    for scan in re.finditer(rb"(?s)\xff\xda\0.([\1-\4])(?=(.{11}))", data[frame.end() :]):
+        components = scan[1][0]
+        first, last, bits = scan[2][2 * components :][:3]
+        if bits & 0x0F == 0:
+            coefficients += components * (last - first + 1)
+    return coefficients >= 64 * frame[1][0]
+
+
+def _share_missing(data: bytes) -> float:
+    """How much of the picture lies past the first block that more data would change."""
+    ended = _as_stored(data + _END)
+    continued = _as_stored(data + _FILLER + _END)
+    if ended is None or continued is None:
+        return 1
+    rows, columns, _ = np.nonzero(ended != continued)
+    if not len(rows):
+        return 0
+    height, width, _ = ended.shape
+    rows_left = height - rows[0]
+    decoded_among_them = columns.min() * min(rows_left, _BLOCK_SIDE)
+    return (rows_left * width - decoded_among_them) / (width * height)
+
+
+def _as_stored(data: bytes) -> np.ndarray | None:
+    with suppress(cv2.error):
+        flags = cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION
+        return cv2.imdecode(np.frombuffer(data, np.uint8), flags)
+    return None
