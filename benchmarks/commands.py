@@ -26,7 +26,8 @@ from common import (
 
 from pydarknet import Detector
 from pydarknet.data.anchors import cluster
-from pydarknet.ops.boxes import nms, to_corners
+from pydarknet.ops.boxes import to_corners
+from pydarknet.ops.nms import nms
 
 TINY = model_files("yolov4-tiny", ".")
 SHAPES = ROOT / "examples/shapes.pt"
@@ -61,7 +62,8 @@ def start():
 
 def repeated(source, count, classes):
     """A data set of links to the pictures and labels of a folder."""
-    os.mkdir(folder := f"{source.name}{count}")
+    folder = f"{source.name}{count}"
+    os.mkdir(folder)
     pictures = sorted(source.glob("*.jpg"))
     for n in range(count):
         for suffix in (".jpg", ".txt"):
@@ -98,7 +100,8 @@ def growth():
 
 
 def video():
-    picture, rows = cv2.resize(cv2.imread(str(DOG)), (640, 480)), []
+    picture = cv2.resize(cv2.imread(str(DOG)), (640, 480))
+    rows = []
     bare = timed(Detector.load(*TINY), picture)
     for count in (300, 3000):
         writer = cv2.VideoWriter("a.mp4", cv2.VideoWriter.fourcc(*"mp4v"), 25, (640, 480))
@@ -116,7 +119,8 @@ def video():
 def pieces():
     boxes = to_corners(torch.rand(20_000, 4) * torch.tensor([1, 1, 0.3, 0.3]))
     extents = np.random.default_rng(0).lognormal(4, 0.7, (1_000_000, 2))
-    detector, photo = Detector.load(*TINY), cv2.imread(str(DOG))
+    detector = Detector.load(*TINY)
+    photo = cv2.imread(str(DOG))
     contenders = {
         f"NMS, 20,000 boxes, classes={n}": timed(
             nms, boxes, torch.rand(20_000), torch.randint(n, (20_000,)), 0.45, 0.6

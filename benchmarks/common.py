@@ -23,7 +23,8 @@ MODES = {
 }
 _PARENT = """
 import resource, subprocess, sys, time
-start, quiet = time.perf_counter(), subprocess.DEVNULL
+quiet = subprocess.DEVNULL
+start = time.perf_counter()
 subprocess.run(sys.argv[1:], stdout=quiet, stderr=quiet, check=True)
 peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
 print(time.perf_counter() - start, peak * 1024 / 1e6)
@@ -32,9 +33,11 @@ print(time.perf_counter() - start, peak * 1024 / 1e6)
 
 def model_files(name, folder):
     """A real model if there is one. Else its record's noise, with objectness low as in a photo."""
-    if (weights := SHARED / f"models/{name}.weights").exists():
+    weights = SHARED / f"models/{name}.weights"
+    if weights.exists():
         return weights.with_suffix(".cfg"), weights
-    cfg, weights = SHARED / f"reference/official/{name}.cfg", Path(folder, f"{name}.weights")
+    cfg = SHARED / f"reference/official/{name}.cfg"
+    weights = Path(folder, f"{name}.weights")
     record = json.loads(cfg.with_suffix(".json").read_text())
     record["blocks"] = [[1, -34.5, -33.5] if b == [1, -4.5, -3.5] else b for b in record["blocks"]]
     runpy.run_path(str(SHARED / "reference/synth.py"))["write_weights"](record, weights)
@@ -74,6 +77,13 @@ def timed(function, *arguments):
         return time.perf_counter() - start
 
     return once
+
+
+def serve(function):
+    """Be a `Peer`: one timed call per line on standard input."""
+    once = timed(function)
+    for _ in sys.stdin:
+        print(once(), flush=True)
 
 
 def command(*arguments):

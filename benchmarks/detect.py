@@ -16,8 +16,10 @@ RIVALS = {"fp32 compiled": "f32", "bf16": "bf16", "int8": "bf16"}
 
 def compare(spec, folder, options):
     name, _, size = spec.partition("@")
-    files, pixels = model_files(name, folder), cv2.imread(str(DOG))
-    settings, threads = {"size": size or None, "device": "cpu"}, torch.get_num_threads()
+    files = model_files(name, folder)
+    pixels = cv2.imread(str(DOG))
+    settings = {"size": size or None, "device": "cpu"}
+    threads = torch.get_num_threads()
     detectors = {mode: Detector.load(*files, **settings, **MODES[mode]) for mode in options.modes}
     graph = detectors[options.modes[0]].graph
     adapter = dnn.DetectionModel(*files)
@@ -27,7 +29,8 @@ def compare(spec, folder, options):
     contenders["dnn"] = timed(adapter.detect, pixels, 0.25, 0.45)
     rivals = {m: f"OpenVINO {p}" for m, p in RIVALS.items() if options.openvino and m in detectors}
     if rivals:
-        images, onnx = detectors[options.modes[0]].prepare([pixels])[0], Path(folder, "plain.onnx")
+        images = detectors[options.modes[0]].prepare([pixels])[0]
+        onnx = Path(folder, "plain.onnx")
         network = Network.load(*files, size=size or None)
         torch.onnx.export(network, (images.contiguous(),), onnx, verbose=False)
         for rival in set(rivals.values()):
@@ -43,7 +46,8 @@ def compare(spec, folder, options):
         "dnn",
         *(f"{m} to {r}" for m, r in rivals.items()),
     ]
-    label, peer = "{} {}x{}".format(name, *graph.size), statistics.median(laps["OpenCV"])
+    label = "{} {}x{}".format(name, *graph.size)
+    peer = statistics.median(laps["OpenCV"])
     return headers, [label, f"{1000 * peer:.1f}", *(f"{ratio:.2f}" for ratio in ratios)]
 
 
@@ -54,7 +58,8 @@ def main():
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--openvino", action="store_true")
-    options, rows = parser.parse_args(), []
+    options = parser.parse_args()
+    rows = []
     for spec in options.models:
         with tempfile.TemporaryDirectory() as folder:
             headers, row = compare(spec, folder, options)

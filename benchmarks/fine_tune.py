@@ -9,15 +9,24 @@ import cv2
 from common import BCCD, SHARED, interleaved, markdown, timed
 
 from pydarknet import Detector, evaluate, train
+from pydarknet.data.anchors import cluster, training_extents
+from pydarknet.data.dataset import Dataset
 from pydarknet.zoo.architecture import Architecture
 from pydarknet.zoo.new import new_cfg
 
-DATA, WEIGHTS = BCCD / "bccd.data", SHARED / "models/yolov4-tiny.weights"
+DATA = BCCD / "bccd.data"
+WEIGHTS = SHARED / "models/yolov4-tiny.weights"
 SHORT = {"iterations": 400, "batch": 16, "size": "320x256"}
+
+
+def fit_anchors(graph, count):
+    return cluster(training_extents(Dataset(DATA), graph.size, graph.net.letter_box), count)
+
+
 VARIANTS = {
     "Baseline, seed 0": {},
     "Baseline, seed 1": {},
-    "Fitted anchors": {"data": DATA},
+    "Fitted anchors": {"classes": 3, "fit_anchors": fit_anchors},
     "A third scale": {"architecture": Architecture(scales=3)},
     "SE": {"architecture": Architecture(attention="se")},
     "CBAM": {"architecture": Architecture(attention="cbam")},
@@ -42,10 +51,10 @@ def ablation():
     models = {}
     for name, changes in VARIANTS.items():
         with tempfile.TemporaryDirectory() as folder:
-            (cfg := Path(folder, "a.cfg")).write_text(
-                new_cfg("yolov4-tiny", size="320x256", **changes)
-            )
-            models[name] = final_model(cfg, precision="bf16", seed=int("seed 1" in name), **SHORT)
+            cfg = Path(folder, "a.cfg")
+            cfg.write_text(new_cfg("yolov4-tiny", size="320x256", **changes))
+            seed = 1 if "seed 1" in name else 0
+            models[name] = final_model(cfg, precision="bf16", seed=seed, **SHORT)
     image = cv2.imread(str(min((BCCD / "images").glob("*.jpg"))))
     laps = interleaved({name: timed(model, image) for name, model in models.items()}, 15)
     rows = [

@@ -9,7 +9,8 @@ import numpy as np
 
 def opencv_detect(threads, cfg, weights, image, width, height):
     cv2.setNumThreads(int(threads))
-    model, pixels = cv2.dnn.DetectionModel(cfg, weights), cv2.imread(image)
+    model = cv2.dnn.DetectionModel(cfg, weights)
+    pixels = cv2.imread(image)
     model.setInputParams(1 / 255, (int(width), int(height)), swapRB=True)
     return lambda: model.detect(pixels, 0.25, 0.45)
 

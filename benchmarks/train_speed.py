@@ -6,26 +6,29 @@ import sys
 import time
 
 import torch
-from common import BCCD, SHARED, Peer, interleaved, markdown, speedup, timed
+from common import BCCD, SHARED, Peer, interleaved, markdown, serve, speedup
 
 from pydarknet import Loss, Network
 from pydarknet.data.dataset import Dataset
 from pydarknet.data.loader import Batches, BatchRequest
+from pydarknet.data.training_set import Scenes
 from pydarknet.training.distributed import ProcessGroup
 from pydarknet.training.step import TrainStep
 from pydarknet.training.transfer import carry_over
 from pydarknet.zoo.loading import load_graph, load_weights
 
 MODES = ["plain", "fp32", "fp32 compiled", "bf16", "bf16 compiled"]
-CPU, GRAPH = torch.device("cpu"), load_graph(BCCD / "yolov4-tiny-bccd.cfg")
+CPU = torch.device("cpu")
+GRAPH = load_graph(BCCD / "yolov4-tiny-bccd.cfg")
 
 
 def iteration(mode):
     """A function that loads and learns one batch. Mode `overhead` only loads and takes the loss."""
     source = load_weights(*(SHARED / f"models/yolov4-tiny.{kind}" for kind in ("cfg", "weights")))
     network = Network(carry_over(source, GRAPH, list("abc")))
-    samples, criterion = Dataset.scan(BCCD / "train.txt", 3).samples, Loss(network)
-    loader = Batches(samples, GRAPH, cache_bytes=0 if mode == "plain" else 1 << 30)
+    samples = Dataset(BCCD / "bccd.data").samples("train")
+    criterion = Loss(network)
+    loader = Batches(Scenes(samples, GRAPH, cache_bytes=0 if mode == "plain" else 1 << 30))
     batches = (loader[BatchRequest(n, range(16), GRAPH.size)].to(CPU) for n in itertools.count())
     list(itertools.islice(batches, 50))  # As in a run, most pictures have been seen.
     optimizer = torch.optim.SGD(network.parameters(), 1e-6, momentum=0.9, weight_decay=5e-4)
@@ -46,9 +49,7 @@ def iteration(mode):
 
 
 if sys.argv[1:]:
-    once = timed(iteration(sys.argv[1]))
-    for _ in sys.stdin:
-        print(once(), flush=True)
+    serve(iteration(sys.argv[1]))
 else:
     contenders = {m: Peer(m, program=[sys.executable, __file__]) for m in [*MODES, "overhead"]}
     for once in contenders.values():
@@ -60,7 +61,7 @@ else:
             mode,
             f"{16 / statistics.median(laps[mode]):.1f}",
             f"{speedup(laps, mode, 'plain'):.2f}",
-            f"{speedup(laps, mode, 'overhead'):.0%}" * (mode != "plain"),
+            "" if mode == "plain" else f"{speedup(laps, mode, 'overhead'):.0%}",
         ]
         for mode in MODES
     ]

@@ -35,7 +35,7 @@ def row(title, kind, common=None):
 print(INTRODUCTION, row("`[net]` `[network]`", Net), row("Every layer", Layer), sep="\n")
 for kind in dict.fromkeys(SECTIONS.values()):
     title = code(f"[{name}]" for name in SECTIONS if SECTIONS[name] is kind)
-    print(row(title + " (pydarknet only)" * (not kind.native), kind, Layer))
+    print(row(title if kind.native else f"{title} (pydarknet only)", kind, Layer))
 for feature in dict.fromkeys(UNSUPPORTED.values()):
     title = code(f"[{name}]" for name in UNSUPPORTED if UNSUPPORTED[name] == feature)
     print(f"| {title} | | | The whole section: {feature} |")

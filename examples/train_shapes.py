@@ -13,15 +13,18 @@ import numpy as np
 import pydarknet
 
 CORNERS = {"circle": 60, "square": 4, "triangle": 3}
-WIDTH, HEIGHT = 480, 320
+WIDTH = 480
+HEIGHT = 320
 
 
 def scene(random):
     """A picture, and its labels in Darknet's format."""
     backdrop = random.integers(0, 130, (3, 4, 3), np.uint8)
-    picture, labels = cv2.resize(backdrop, (WIDTH, HEIGHT), interpolation=cv2.INTER_CUBIC), []
+    picture = cv2.resize(backdrop, (WIDTH, HEIGHT), interpolation=cv2.INTER_CUBIC)
+    labels = []
     for cell in random.permutation(6)[: random.integers(2, 6)]:
-        class_id, radius = random.integers(3), random.uniform(30, 70)
+        class_id = random.integers(3)
+        radius = random.uniform(30, 70)
         corners = list(CORNERS.values())[class_id]
         angles = 2 * np.pi * (np.arange(corners) / corners + random.random())
         centre = 160 * np.array([cell % 3, cell // 3]) + random.uniform(radius, 160 - radius, 2)
@@ -49,7 +52,8 @@ def write_data_set(folder, train=600, valid=60, seed=0):
 if __name__ == "__main__":
     logging.basicConfig(format="%(message)s")
     logging.getLogger("pydarknet").setLevel(logging.INFO)
-    data, cfg = write_data_set(Path("shapes")), Path(__file__).with_name("shapes.cfg")
+    data = write_data_set(Path("shapes"))
+    cfg = Path(__file__).with_name("shapes.cfg")
     iterations = int(sys.argv[1]) if sys.argv[1:] else None
     trained = pydarknet.train(data, cfg, iterations=iterations, backup="shapes/backup", clear=True)
     trained.network.save("shapes/shapes.pt")

@@ -217,9 +217,8 @@ def test_random_graph(sections, size, batch):
     text = "[empty]"
     for candidate in sections:
         with suppress(DarknetError):
-            text += candidate.replace("[", " [") * (
-                graph_of(f"{text} {candidate}", net).activation_bytes < 1e7
-            )
+            if graph_of(f"{text} {candidate}", net).activation_bytes < 1e7:
+                text += candidate.replace("[", " [")
     network = random_network(graph_of(text, net))
     images = torch.randn(batch, *network.graph.image, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():

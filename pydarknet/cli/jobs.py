@@ -51,6 +51,15 @@ def is_brief(inputs: Sequence[Path | Video]) -> bool:
     return len(inputs) <= _FEW_IMAGES and all(isinstance(each, Path) for each in inputs)
 
 
+def tune_allocator(device: str | None) -> None:
+    """Before loading a model for a CPU, so that packed weights reuse the room of plain ones."""
+    from pydarknet.runtime.cpu.memory import keep_freed_memory
+    from pydarknet.runtime.devices import choose_device
+
+    if choose_device(device).type == "cpu":
+        keep_freed_memory()
+
+
 def feed(
     detector: Detector, inputs: Sequence[Path | Video], sinks: Sequence[Sink], failures: Failures
 ) -> None:

@@ -122,6 +122,7 @@ def test(
 
     writing.check_json_output(out, data, cfg, weights, source)
     settings = _settings(data, letter_box, gpus)
+    jobs.tune_allocator(settings["device"])
     model = Detector.load(cfg, weights, thresh=thresh, brief=bool(source), **settings)
     failures = jobs.Failures()
     with ExitStack() as stack:

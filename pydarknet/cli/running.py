@@ -54,6 +54,7 @@ def detect(
     writing.check_json_output(json, *arguments, settings["names"], *map(location, inputs))
     if show and (reason := outputs.why_no_window()):
         raise DarknetError(f"Cannot --show: {reason}")
+    jobs.tune_allocator(settings["device"])
     detector = Detector.load(
         cfg,
         weights,

@@ -7,7 +7,6 @@ from pydarknet.media.images import swap_red_and_blue
 from pydarknet.model.layers import Net, Size
 from pydarknet.ops.boxes import sides
 
-_LEVELS = np.arange(256)
 _BACKGROUND_ONLY = 1
 """The strength of blur that spares the boxes."""
 
@@ -36,14 +35,14 @@ def random_scale(most: float, random: np.random.Generator) -> float:
 def _recoloured(pixels: np.ndarray, net: Net, random: np.random.Generator) -> np.ndarray:
     if net.hue == 0 and net.saturation == 1 and net.exposure == 1:
         return swap_red_and_blue(pixels)
-    hue = _LEVELS + 179 * random.uniform(-net.hue, net.hue)
-    saturation = _LEVELS * random_scale(net.saturation, random)
-    value = _LEVELS * random_scale(net.exposure, random)
-    table = np.dstack([hue, saturation, value]).round().clip(0, 255).astype(np.uint8)
+    hue = round(179 * random.uniform(-net.hue, net.hue))
+    saturation = random_scale(net.saturation, random)
+    value = random_scale(net.exposure, random)
     if pixels.shape[2] == 1:
-        return np.atleast_3d(cv2.LUT(pixels, table[..., 2]))
+        return np.atleast_3d(cv2.convertScaleAbs(pixels, alpha=value))
     hsv = cv2.cvtColor(pixels, cv2.COLOR_BGR2HSV)
-    cv2.LUT(hsv, table, dst=hsv)
+    change = np.array([[1, 0, 0, hue], [0, saturation, 0, 0], [0, 0, value, 0]], np.float32)
+    cv2.transform(hsv, change, dst=hsv)  # It saturates, as Darknet's does, and beats a table.
     rgb = cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB, dst=hsv)
     return rgb if pixels.shape[2] == 3 else np.dstack([rgb, pixels[..., 3]])
 

@@ -60,12 +60,18 @@ class Batches(Dataset[Batch | DarknetError]):
         return self.scenes.draw(np.random.default_rng([self.seed, iteration, slot]), size)
 
     def __getitem__(self, request: BatchRequest) -> Batch | DarknetError:
+        width, height = request.size
+        shape = len(request.slots), height, width, self.scenes.graph.image.channels
+        pixels = np.empty(shape, np.uint8)
+        labels = []
         try:
-            scenes = [self.scene(request.iteration, slot, request.size) for slot in request.slots]
+            for place, slot in zip(pixels, request.slots, strict=True):
+                scene = self.scene(request.iteration, slot, request.size)
+                place[:] = scene.pixels  # While they are still in the CPU's cache.
+                labels.append(scene.labels())
         except DarknetError as error:
             return error  # Raised in a worker, it would gain a traceback.
-        pixels = torch.from_numpy(np.stack([scene.pixels for scene in scenes]))
-        return Batch(pixels, numbered_truth([scene.labels() for scene in scenes]))
+        return Batch(torch.from_numpy(pixels), numbered_truth(labels))
 
     @contextmanager
     def loading(

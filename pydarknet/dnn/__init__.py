@@ -6,7 +6,7 @@ from typing import Any
 import cv2
 
 from pydarknet.dnn.detection_model import DetectionModel as _DetectionModel
-from pydarknet.dnn.net import Net, Source
+from pydarknet.dnn.opencv_net import Net, Source
 
 __all__ = ["DetectionModel", "Net", "install", "readNet", "readNetFromDarknet"]
 

@@ -6,7 +6,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from pydarknet.dnn.net import Net, per_channel
+from pydarknet.dnn.opencv_net import Net, per_channel
 from pydarknet.errors import DarknetError
 from pydarknet.media.images import size_of
 from pydarknet.model.graph import parse_size

@@ -23,7 +23,7 @@ def is_jpeg(start: bytes) -> bool:
 
 def finished(data: bytes) -> bytes:
     """The file with its end marker, which some writers leave out. Empty if more is missing."""
-    if data.rfind(_END) > data.rfind(_SCAN):
+    if data.endswith(_END) or data.rfind(_END) > data.rfind(_SCAN):
         return data
     if data.endswith(bytes(16)):
         data = data.rstrip(b"\0")
@@ -52,17 +52,18 @@ def _share_missing(data: bytes) -> float:
     continued = _as_stored(data + _FILLER + _END)
     if ended is None or continued is None:
         return 1
-    rows, columns, _ = np.nonzero(ended != continued)
+    rows, columns = np.nonzero(ended != continued)
     if not len(rows):
         return 0
-    height, width, _ = ended.shape
+    height, width = ended.shape
     rows_left = height - rows[0]
     decoded_among_them = columns.min() * min(rows_left, _BLOCK_SIDE)
     return (rows_left * width - decoded_among_them) / (width * height)
 
 
 def _as_stored(data: bytes) -> np.ndarray | None:
+    """In grey, since colours are smoothed across the edges of blocks."""
     with suppress(cv2.error):
-        flags = cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION
+        flags = cv2.IMREAD_GRAYSCALE | cv2.IMREAD_IGNORE_ORIENTATION
         return cv2.imdecode(np.frombuffer(data, np.uint8), flags)
     return None

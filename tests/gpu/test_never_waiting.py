@@ -1,5 +1,6 @@
 """What keeps a GPU busy, shown without one. Reading a `meta` tensor's value raises."""
 
+import re
 import threading
 from collections import Counter
 
@@ -9,6 +10,7 @@ import pytest
 import simulated_cuda
 import torch
 from conftest import (
+    ROOT,
     SHAPES,
     SHAPES_PICTURE,
     SMALL,
@@ -208,3 +210,10 @@ def test_the_loop_goes_on_while_checkpoints_are_written_in_order(shapes_data, mo
     assert np.array_equal(
         early.weights().tensors["0.conv.weight"], short.weights().tensors["0.conv.weight"]
     )
+
+
+def test_the_benchmark_runs():
+    small = "--device cpu --half fp32 --size 64 --batch 2 --rounds 1 --no-compile".split()
+    printed = run_python(ROOT / "benchmarks/gpu.py", *small).stdout
+    errors = re.findall(r"^\| fp32 \|.* (\S+e\S+) \|$", printed, re.MULTILINE)
+    assert len(errors) == 2 and max(map(float, errors)) < 1e-4 and "Training yolov4" in printed
