@@ -5,12 +5,13 @@ There is one decode for every command, and it is OpenCV's, since Darknet trained
 
 import io
 import os
+import struct
+from contextlib import suppress
 from typing import BinaryIO
 
 import cv2
-import imagesize
 import numpy as np
-from PIL import Image
+from PIL import Image, JpegImagePlugin
 
 from pydarknet.errors import DarknetError
 from pydarknet.media import depth, jpeg
@@ -24,6 +25,7 @@ SUFFIXES = frozenset(
     ".jpg .jpeg .jpe .jfif .png .bmp .dib .tif .tiff .webp .avif .jp2 .gif "
     ".pbm .pgm .ppm .pnm".split()
 )
+_OTHER_FORMATS = {"BMP", "TIFF", "WEBP", "AVIF", "JPEG2000", "GIF", "PPM"}
 _CONVERSIONS = {
     (1, 3): cv2.COLOR_GRAY2BGR,
     (1, 4): cv2.COLOR_GRAY2BGRA,
@@ -75,8 +77,21 @@ def read(
 
 
 def stored_size(data: bytes) -> Size:
-    """The size in a file's header, before any orientation. It is negative if there is none."""
-    return imagesize.get(io.BytesIO(data), exif_rotation=False)
+    """The size in a file's header, before any orientation, or 0 by 0.
+
+    `Image.open` would apply Pillow's own limits on pixels and on a PNG's metadata.
+    """
+    with suppress(Exception):  # Pillow's readers raise many types for damaged files.
+        if data.startswith(b"\x89PNG"):
+            return struct.unpack_from(">II", data, 16)
+        if jpeg.is_jpeg(data):
+            return JpegImagePlugin.JpegImageFile(io.BytesIO(data)).size
+        Image.init()
+        for kind in _OTHER_FORMATS & Image.OPEN.keys():
+            read_header, accepts = Image.OPEN[kind]
+            if accepts and accepts(data[:16]):
+                return read_header(io.BytesIO(data), "").size
+    return 0, 0
 
 
 def swap_red_and_blue(pixels: np.ndarray) -> np.ndarray:

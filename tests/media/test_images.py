@@ -17,7 +17,7 @@ from PIL import Image, PngImagePlugin
 from pydarknet import DarknetError, Detector
 from pydarknet.data.dataset import Dataset
 from pydarknet.data.image_cache import ImageCache
-from pydarknet.media.images import to_pixels
+from pydarknet.media.images import stored_size, to_pixels
 from pydarknet.ops.resize import Fit
 from pydarknet.runtime.cpu.cpu_backend import CpuBackend
 
@@ -43,6 +43,12 @@ def test_formats(name, stored, expected):
     cv2.imwrite(name, stored)
     assert np.array_equal(to_pixels(name), expected)
     assert np.array_equal(to_pixels(Image.open(name)), expected)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "bmp", "tif", "webp", "jp2", "ppm"])
+def test_size_is_known_before_decoding(suffix):
+    data = cv2.imencode(f".{suffix}", np.zeros((70, 90, 3), np.uint8))[1].tobytes()
+    assert stored_size(data) == (90, 70)
 
 
 def test_palette():
