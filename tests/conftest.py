@@ -180,17 +180,25 @@ def case(shared, tmp_path):
     return copy
 
 
+def copy_folder(source, target, *ignored):
+    """Without the files' metadata, which Wine cannot copy."""
+    ignore = shutil.ignore_patterns(*ignored)
+    shutil.copytree(
+        source, target, ignore=ignore, copy_function=shutil.copyfile, dirs_exist_ok=True
+    )
+
+
 def same(a, b):
     return filecmp.cmp(a, b, shallow=False)
 
 
 def variant(*replacements, name="small.cfg"):
     """The small cfg, with some text replaced."""
-    text = SMALL.read_text()
+    text = SMALL.read_bytes().decode()
     for old, new in replacements:
         assert old in text
         text = text.replace(old, new)
-    Path(name).write_text(text)
+    Path(name).write_bytes(text.encode())
     return name
 
 

@@ -30,10 +30,12 @@ def info(cfg: str, weights: str | None, size: str | None) -> None:
     graph = model.graph if model else load_graph(cfg).resized(size)
     rows = []
     for layer in graph.layers:
-        amounts = f"{layer.parameters:,}", f"{layer.flops() / 1e9:.3f}"
-        rows.append([layer.index, layer.kind, layer.describe(), layer.shape, *amounts])
+        parameters = f"{layer.parameters:,}"
+        bflops = f"{layer.flops() / 1e9:.3f}"
+        rows.append([layer.index, layer.kind, layer.describe(), layer.shape, parameters, bflops])
     table(["", "<section", "<", "output", "parameters", "BFLOPs"], rows)
-    kind = f"detector with {len(graph.heads)} heads" if graph.heads else "classifier"
+    heads = "1 head" if len(graph.heads) == 1 else f"{len(graph.heads)} heads"
+    kind = f"detector with {heads}" if graph.heads else "classifier"
     click.echo(f"\nA {kind}, for {graph.classes:,} classes, at {format_size(graph.size)}.")
     click.echo(f"{graph.parameters:,} parameters, {graph.flops / 1e9:.3f} BFLOPs.")
     click.echo(f"Its weights take {20 + 4 * graph.parameters:,} bytes, with a 20-byte header.")

@@ -225,20 +225,18 @@ def _resampled(image: Decoded, columns: _Axis, rows: _Axis) -> np.ndarray:
     """Padding is the image's mean colour."""
     width = columns.shown.stop - columns.shown.start
     height = rows.shown.stop - rows.shown.start
-    paddings = (
-        rows.padding_before,
-        rows.padding_after,
-        columns.padding_before,
-        columns.padding_after,
-    )
+    top, bottom = rows.padding_before, rows.padding_after
+    left, right = columns.padding_before, columns.padding_after
     if width == 0 or height == 0:
-        shape = height + sum(paddings[:2]), width + sum(paddings[2:]), len(image.mean_colour)
+        shape = top + height + bottom, left + width + right, len(image.mean_colour)
         return np.full(shape, image.mean_colour)
     resized = cv2.resize(image.pixels[rows.used, columns.used], (columns.length, rows.length))
     pixels = resized[rows.shown, columns.shown]
-    if any(paddings):
+    if top or bottom or left or right:
         colour = image.mean_colour.tolist()
-        pixels = cv2.copyMakeBorder(pixels, *paddings, cv2.BORDER_CONSTANT, value=colour)
+        pixels = cv2.copyMakeBorder(
+            pixels, top, bottom, left, right, cv2.BORDER_CONSTANT, value=colour
+        )
     return np.atleast_3d(pixels)
 
 

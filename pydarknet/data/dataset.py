@@ -86,8 +86,9 @@ class Dataset:
             self._refuse(findings.all_problems() if needs_labels else findings.problems)
             if own not in self._announced:
                 self._announced.add(own)
-                for note in findings.summary() if needs_labels else ():
-                    log.warning(note)
+                if needs_labels:
+                    for note in findings.summary():
+                        log.warning(note)
                 if own == "train" and self.holds_out and split != "all":
                     log.info(self.hold_out_note())
         samples = self.readable(split)

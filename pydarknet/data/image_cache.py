@@ -88,7 +88,7 @@ class ImageCache:
     def read(self, number: int, zoom: float) -> Decoded:
         """An image that is about to be shrunk `zoom` times. Callers must not change it."""
         reduction = self._reduction(number, zoom)
-        slot = number, reduction.bit_length() - 1
+        slot = number, _REDUCTIONS.searchsorted(reduction)
         start = self._starts[slot]
         if start < 0:
             return self._decode(number, reduction)

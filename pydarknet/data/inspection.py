@@ -107,7 +107,7 @@ def _label_frame(group: list[Sample], stated: Size, actual: Size, findings: Find
     fits_actual = overflow[actual] <= _SLACK
     fits_stated = overflow[stated] <= _SLACK
     has_same_shape = abs(stated[0] * actual[1] / (stated[1] * actual[0]) - 1) < 0.01
-    was_enlarged = has_same_shape and stated < actual and fits_stated and len(labels) > 0
+    was_enlarged = has_same_shape and stated[0] < actual[0] and fits_stated and len(labels) > 0
     was_resized = was_enlarged or (not fits_actual and overflow[stated] < overflow[actual])
 
     sizes = f"labelled at {format_size(stated)}, but the image is {format_size(actual)}"

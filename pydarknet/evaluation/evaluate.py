@@ -83,8 +83,8 @@ def evaluate(
         options: As for `Detector.load`.
     """
     dataset, split = open_split(data, split)
+    inputs = [model, weights, options.get("names"), *dataset.reader.own_files()]
     for output in (results, json):
-        inputs = model, weights, options.get("names"), *dataset.reader.own_files()
         writing.check_json_output(output, *inputs)
     if coco:
         coco_metrics.require_pycocotools()
@@ -114,10 +114,13 @@ def evaluate(
 
     report = tally.report()
     if coco:
-        ids = server.image_ids, server.category_ids
-        own = server.document and server.document["annotations"]
-        annotations = own or coco_metrics.annotations_of(samples, *ids)
-        report.coco = coco_metrics.coco_metrics(annotations, all_entries, *ids)
+        image_ids = server.image_ids
+        category_ids = server.category_ids
+        if server.document:
+            annotations = server.document["annotations"]
+        else:
+            annotations = coco_metrics.annotations_of(samples, image_ids, category_ids)
+        report.coco = coco_metrics.coco_metrics(annotations, all_entries, image_ids, category_ids)
     if json is not None:
         writing.write_json(json, report.as_json())
     if gallery:

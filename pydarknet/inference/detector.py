@@ -262,13 +262,15 @@ class Detector(Predictor):
         for batch in inputs.batches(items, lambda: 1 if is_live() else self.engine.batch):
             readable = [item for item in batch if isinstance(item, Input)]
             slots = max(slots, len(readable))
-            started.append((batch, self._start(readable, criteria, slots) if readable else list))
+            started.append((batch, self._start(readable, criteria, slots)))
             if len(started) > 1 or is_live() or not self.search.overlaps:
                 yield from finish(*started.popleft())
         for batch, wait in started:
             yield from finish(batch, wait)
 
     def _start(self, batch: Sequence[Input], criteria: Criteria, slots: int) -> Pending:
+        if not batch:
+            return lambda: []
         wait = self._start_views([item.pixels for item in batch], criteria, slots)
 
         def finish() -> list[Detections]:

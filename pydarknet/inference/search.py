@@ -11,6 +11,7 @@ from pydarknet.ops.decode import Candidates, Decoder, shortlisted
 from pydarknet.ops.resize import Fit, Parcel
 from pydarknet.runtime.backend import Program
 from pydarknet.runtime.engine import Engine
+from pydarknet.util.iterables import next_power_of_two
 
 _FIRST_LENGTH = 256
 _MOST_PROGRAMS = 8
@@ -53,7 +54,7 @@ class DeviceSearch(HostSearch):
         self, images: Sequence[np.ndarray], fits: Sequence[Fit], thresh: float, slots: int
     ) -> Callable[[], Candidates]:
         backend = self.engine.backend
-        slots = 2 ** (slots - 1).bit_length() if backend.pads_batches else len(images)
+        slots = next_power_of_two(slots) if backend.pads_batches else len(images)
         parcel = Parcel(slots, self.engine.graph.image)
         packed = parcel.pack(images, fits, pinned=backend.pins_memory)
         length = min(self._lengths.get(thresh, _FIRST_LENGTH), self._predictions)

@@ -22,9 +22,10 @@ from pydarknet.util import files, limits
 Picture = files.PathLike | bytes | bytearray | memoryview | BinaryIO | np.ndarray | Image.Image
 """A path, an encoded image or an open file of one, an array, or a PIL image."""
 SUFFIXES = frozenset(
-    ".jpg .jpeg .jpe .jfif .png .bmp .dib .tif .tiff .webp .avif .jp2 .gif "
-    ".pbm .pgm .ppm .pnm".split()
+    ".jpg .jpeg .jpe .jfif .png .bmp .dib .tif .tiff .webp .jp2 .gif .pbm .pgm .ppm .pnm".split()
 )
+if cv2.haveImageWriter(".avif"):  # Not every build has it.
+    SUFFIXES |= {".avif"}
 _OTHER_FORMATS = {"BMP", "TIFF", "WEBP", "AVIF", "JPEG2000", "GIF", "PPM"}
 _CONVERSIONS = {
     (1, 3): cv2.COLOR_GRAY2BGR,

@@ -22,7 +22,7 @@ Pending = Callable[[], list[Tensor]]
 Program = Callable[[Tensor], Pending]
 """Starts a function on a tensor from the host."""
 
-_MOST_IMAGES = 64
+_BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
 _MPS_LOCK = threading.RLock()
 """Two threads on MPS at once can abort the process."""
 
@@ -60,8 +60,8 @@ class Backend:
         """How many images to run at once: a power of two that leaves most free memory free."""
         room = devices.free_memory(self.device) // 4 // self.graph.activation_bytes
         worthwhile = int(5e12) // max(self.graph.flops, 1)
-        count = max(min(room, worthwhile, _MOST_IMAGES), 1)
-        return 2 ** (count.bit_length() - 1)
+        most = min(room, worthwhile)
+        return max((size for size in _BATCH_SIZES if size <= most), default=1)
 
     def resize(self, images: Sequence[np.ndarray], fits: Sequence[Fit]) -> Tensor:
         """The network's input, on the host."""

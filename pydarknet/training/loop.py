@@ -184,15 +184,15 @@ class Loop:
         return tally.report().map
 
     def _catch_up(self) -> None:
-        """When continuing: the data may have changed, and a measurement may have been cut off."""
-        if not (self.validation and self.checkpoints.continued):
+        """When continuing: the data may have changed, and a kill may have cut off the reports."""
+        if not self.checkpoints.continued:
             return
-        if best := self.checkpoints.best_weights(self.network.graph):
+        if self.validation and (best := self.checkpoints.best_weights(self.network.graph)):
             self.state.best = self._accuracy(best)
         rows = self.state.history.rows
         if rows and math.isnan(rows[-1].map) and self._measures_now():
             self._measure(self.network.weights().copy())
-            self.checkpoints.save_reports(self.net.max_batches)
+        self.checkpoints.save_reports(self.net.max_batches)
 
     def _rescue(self) -> None:
         """Keep what has been learned. The failure that led here is the one to report."""

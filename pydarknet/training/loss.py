@@ -14,6 +14,7 @@ from pydarknet.model.layers import Size
 from pydarknet.model.layers.heads import Yolo
 from pydarknet.network import Network
 from pydarknet.training.yolo_delta import YoloDelta, shared_settings
+from pydarknet.util.iterables import next_power_of_two
 
 
 def trainable_heads(graph: Graph) -> list[Yolo]:
@@ -63,7 +64,8 @@ class Loss(nn.Module):
             self.to(device)
         truth = self._checked(torch.as_tensor(truth), images).to(device, torch.float32)
         if self._compile:  # Rows of no size count for nothing, and spare most recompiling.
-            truth = F.pad(truth, (0, 0, 0, 2 ** max(len(truth), 16).bit_length() - len(truth)))
+            rows = next_power_of_two(max(len(truth), 32))
+            truth = F.pad(truth, (0, 0, 0, rows - len(truth)))
         size = size or self._input_size(heads)
 
         costs = []

@@ -166,7 +166,8 @@ def _make_loop(
     scenes = Scenes(samples, graph, cache_bytes, shared=workers > 0)
 
     def period(key: str, default: int) -> int:
-        return (dataset.settings and dataset.settings.count(key)) or default
+        stated = dataset.settings.count(key) if dataset.settings else None
+        return stated or default
 
     return Loop(
         step=step,

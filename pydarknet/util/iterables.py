@@ -19,6 +19,11 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
         yield batch
 
 
+def next_power_of_two(count: int) -> int:
+    """A length to pad to, so that few different shapes arise."""
+    return 2 ** max(count - 1, 0).bit_length()
+
+
 def ahead(function: Callable[[T], Result], items: Iterable[T], depth: int = 4) -> Iterator[Result]:
     """Like map, but threads work up to `depth` items ahead of the reader."""
     pending: deque[Future[Result]] = deque()

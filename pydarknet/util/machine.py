@@ -2,10 +2,18 @@
 
 import math
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path
 
 _CGROUP = Path("/sys/fs/cgroup")
+
+
+def _container_limit(name: str) -> list[int]:
+    """Raises OSError or ValueError if there is none."""
+    if sys.platform != "linux":
+        raise OSError
+    return [int(word) for word in (_CGROUP / name).read_text().split()]
 
 
 def cores() -> int:
@@ -14,7 +22,7 @@ def cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         count = len(os.sched_getaffinity(0))
     with suppress(OSError, ValueError):
-        quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
+        quota, period = _container_limit("cpu.max")
         count = min(count, math.ceil(quota / period))
     return count
 
@@ -25,6 +33,6 @@ def free_memory() -> int:
 
     free = psutil.virtual_memory().available
     with suppress(OSError, ValueError):
-        limit = int((_CGROUP / "memory.max").read_text())
+        (limit,) = _container_limit("memory.max")
         free = min(free, limit - psutil.Process().memory_info().rss)
     return free

@@ -8,7 +8,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
-from conftest import REFERENCE, SHAPES, SHAPES_PICTURE
+from conftest import REFERENCE, SHAPES, SHAPES_PICTURE, copy_folder
 
 from pydarknet import DarknetError, darknet, dnn
 
@@ -138,8 +138,8 @@ def test_flops_are_near_opencvs(tiny):
     assert net.getFLOPS([[2, 3, 832, 416]]) == 4 * net.getFLOPS((1, 3, 416, 416))
 
 
-def test_console_output_is_darknets(cli, tiny, shared, monkeypatch, tmp_path):
-    (tmp_path / "photos").symlink_to(shared / "data/photos")
+def test_console_output_is_darknets(cli, tiny, shared, monkeypatch):
+    copy_folder(shared / "data/photos", "photos")
     expected = (REFERENCE / "detections/yolov4-tiny.ext_output.txt").read_text()
     paths = re.findall(r"(photos/.*): Predicted", expected)
     monkeypatch.setattr("sys.stdin", io.StringIO("\r\n".join(paths)))

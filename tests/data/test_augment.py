@@ -63,7 +63,7 @@ def test_geometry(net, head, channels):
             # Without mosaic_bound, Darknet keeps the part of a box that the next tile hides.
             assert inside.all() or (net == "mosaic=1" and (pixels[covered(box, 0)] > 0).any())
             checked += 1
-        labelled = np.any([covered(box, 1) for box in boxes], 0) if len(boxes) else False
+        labelled = np.any([covered(box, 1) for box in boxes], 0) if len(boxes) else np.False_
         assert ((pixels[..., 0] >= 160) & ~labelled).sum() <= max(SIZE)  # Slivers under a pixel go.
     assert checked > 40
 

@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 import pytest
 import writers
-from conftest import RESAVED, ROOT, SHAPES, SHAPES_PICTURE, SMALL
+from conftest import RESAVED, ROOT, SHAPES, SHAPES_PICTURE, SMALL, copy_folder
 from writers import NAMES, put, voc_text
 
 from pydarknet import DarknetError, evaluate
@@ -113,7 +113,7 @@ def test_a_split_that_was_not_exported_is_not_taken_from_another(splits):
 def test_splits_by_name(splits, cli):
     data = writers.darknet_folder(splits)
     assert "no test images" in cli("map", data, SHAPES, "--split", "test", status=1).err
-    shutil.copytree("out/valid", "out/test", ignore=shutil.ignore_patterns("0.*"))
+    copy_folder("out/valid", "out/test", "0.*")
     counts = [evaluate(data, SHAPES, split=x).images for x in (None, "train", "test", "all")]
     assert counts == [8, 24, 7, 39]
 

@@ -71,4 +71,5 @@ def test_fixed_size_and_metadata(cli, tmp_path):
 
 def test_missing_extra_names_its_command(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    assert "pip install '.[onnx]'" in cli("convert", SHAPES, "a.onnx", status=1).err
+    message = cli("convert", SHAPES, "a.onnx", status=1).err
+    assert "pip install '.[onnx]'" in message.replace('"', "'")

@@ -18,6 +18,7 @@ from conftest import (
     assert_same,
     cfg_text,
     graph_of,
+    posix_only,
     random_network,
     references,
     run_python,
@@ -182,6 +183,7 @@ def test_sources(cli):
     assert "No image or video matches" in cli("detect", SHAPES, "*.png", status=1).err
 
 
+@posix_only
 def test_linked_folders_are_searched_once(detector):
     os.makedirs("all")
     os.makedirs("elsewhere")

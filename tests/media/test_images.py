@@ -2,6 +2,7 @@
 
 import io
 import os
+import shutil
 import struct
 import zlib
 from pathlib import Path
@@ -198,6 +199,10 @@ def test_folder_names_what_it_skips(cli):
     Image.open(SHAPES_PICTURE).save("all/a.avif", quality=95)
     Path("all/b.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
     Path("all/a.txt").touch()
+    shutil.copy(SHAPES_PICTURE, "all")
     output = cli("detect", SHAPES, "all", "--no-save")
-    assert "a.avif: 2 square" in output.out
-    assert "(.heic), skipped: 1" in output.err and "b.HEIC" in output.err
+    if cv2.haveImageReader("all/a.avif"):
+        assert "a.avif: 2 square" in output.out
+        assert "(.heic), skipped: 1" in output.err and "b.HEIC" in output.err
+    else:
+        assert "(.avif .heic), skipped: 2" in output.err

@@ -1,12 +1,11 @@
 """Kernels check no bounds, and lean on other libraries' private calls. These are the guards."""
 
 import os
-import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, SHAPES, SHAPES_PICTURE, run_python
+from conftest import ROOT, SHAPES, SHAPES_PICTURE, copy_folder, run_python
 
 from pydarknet import DarknetError
 from pydarknet.runtime.engine import Engine
@@ -23,7 +22,7 @@ print(f"{x[0]:.2f}")
 
 
 def test_an_edit_to_an_inlined_file_compiles_anew():
-    shutil.copytree(ROOT / "pydarknet", "pydarknet", ignore=shutil.ignore_patterns("__pycache__"))
+    copy_folder(ROOT / "pydarknet", "pydarknet", "__pycache__")
     assert run_python("-c", KERNEL_SCRIPT).stdout == "-0.10\n"
     constants = Path("pydarknet/runtime/cpu/kernels/__init__.py")
     constants.write_text(constants.read_text().replace("UNIT = 0.001", "UNIT = 0.0020"))

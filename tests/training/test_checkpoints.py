@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from conftest import ROOT, SHAPES, SMALL, every, posix_only, run_python, same, variant
+from conftest import ROOT, SHAPES, SMALL, copy_folder, every, posix_only, run_python, same, variant
 
 from pydarknet import DarknetError, Network, train
 from pydarknet.model.formats.pt import read_pt
@@ -55,14 +55,21 @@ def test_validation_image_deleted_during_the_run(shapes_data, before_iteration):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_training_images_deleted_during_the_run(shapes_data, before_iteration, workers):
     options = {"iterations": 60, "device": "cpu"}
-    shutil.copytree("set/train", "copy")
+    copy_folder("set/train", "copy")
     unbroken = train(shapes_data, SMALL, backup="whole", **options)
     before_iteration(1, lambda: [path.unlink() for path in Path("set/train").glob("*.jpg")])
     with pytest.raises(DarknetError, match=r"Cannot read .*\.jpg"):
         train(shapes_data, SMALL, workers=workers, **options)
     assert 1 <= saved_iteration() < 60
-    shutil.copytree("copy", "set/train", dirs_exist_ok=True)
+    copy_folder("copy", "set/train")
     assert same(train(shapes_data, SMALL, resume=True, device="cpu").weights, unbroken.weights)
+
+
+def test_kill_between_the_last_checkpoint_and_its_reports(shapes_data):
+    train(shapes_data, SMALL)
+    os.rename("backup/small_metrics.csv", "whole.csv")
+    train(shapes_data, SMALL, resume=True)
+    assert same("backup/small_metrics.csv", "whole.csv")
 
 
 def test_any_other_failure_saves_too(shapes_data, before_iteration):

@@ -33,7 +33,7 @@ class CocoJson(Reader):
         super().__init__(origin)
         self.is_one_file = not origin.is_dir()
         self._files = {"train": origin} if self.is_one_file else _by_split(origin)
-        self._focus = list(self._files)
+        self._focus = self.splits()
         self._documents = functools.cache(_load)
 
     @classmethod
@@ -55,7 +55,7 @@ class CocoJson(Reader):
 
     def names(self) -> list[str] | None:
         names: dict[str, None] = {}
-        for split in filter(self._focus.__contains__, SPLITS):
+        for split in self._focus:
             names.update(dict.fromkeys(self.categories(split).values()))
         return list(names) or None
 

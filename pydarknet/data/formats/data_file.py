@@ -43,9 +43,10 @@ class DataFile(Reader):
             if not line.startswith(("#", ";")):
                 self._add(re.sub(r"\s+[#;]\s.*", "", line), number)
         self._files: dict[str, Path | None] = {}
-        for key in filter(self.__contains__, _FILE_KEYS):
-            with suppress(DarknetError):  # It is raised again if this file is needed.
-                self._find(key)
+        for key in _FILE_KEYS:
+            if key in self:
+                with suppress(DarknetError):  # It is raised again if this file is needed.
+                    self._find(key)
         self._locator.report_moves()
 
     @classmethod
@@ -138,10 +139,13 @@ class DataFile(Reader):
 
     @functools.cached_property
     def _names(self) -> list[str] | None:
-        key = next(filter(self.__contains__, ["names", "labels"]), None)
-        if key is None or (key == "labels" and not os.path.isfile(self._files.get(key) or "")):
+        labels_file = self._files.get("labels")  # A classifier's names. Others put a folder there.
+        if "names" in self:
+            path = self.file("names")
+        elif labels_file and labels_file.is_file():
+            path = labels_file
+        else:
             return None
-        path = self.file(key)
         names = read_names(path)
         if not names:
             raise DarknetError(f"{path} has no names.")

@@ -138,7 +138,9 @@ class Voc(Reader):
         folders = {sample.path.parent for sample in samples}
         backgrounds = []
         for stem, pictures in self._pictures.items():
-            for picture in pictures if stem not in described else ():
+            if stem in described:
+                continue
+            for picture in pictures:
                 if self._split(picture) != split:
                     continue
                 if picture.parent in folders:
