@@ -23,6 +23,7 @@ from conftest import (
 )
 
 from pydarknet import Detector
+from pydarknet.inference import outputs
 from pydarknet.model.layers import SECTIONS
 
 MIGRATION = (ROOT / "docs/migration.md").read_text("utf-8")
@@ -45,6 +46,7 @@ def project(cli):
 
 
 def test_every_command_of_the_migration_page(project, cli, monkeypatch):
+    monkeypatch.setattr(outputs, "why_no_window", lambda: "nobody would press a key")
     printed = ""
     for line in blocks(MIGRATION, "sh")[1].splitlines():
         command, _, source = line.partition(" < ")

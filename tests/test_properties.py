@@ -106,6 +106,7 @@ def test_mutated_weights(data):
         assert Path("a.weights").read_bytes() == data
 
 
+@pytest.mark.skipif("WINELOADER" in os.environ, reason="Wine 8 crashes on torch's exceptions")
 @seeded
 @given(mutated((ROOT / "tests/fixtures/model-v1.pt").read_bytes()))
 def test_mutated_pt(data):

@@ -13,6 +13,7 @@ from typing import Any
 import cv2
 import numpy as np
 
+from pydarknet.errors import DarknetError
 from pydarknet.inference.detections import Detections
 from pydarknet.media.video import is_url
 from pydarknet.util import files, writing
@@ -103,7 +104,10 @@ def why_no_window() -> str | None:
 
 def show(found: Detections) -> None:
     """An image waits for a key, and a video does not. Q and Escape stop."""
-    cv2.imshow("pydarknet", found.draw())
+    try:
+        cv2.imshow("pydarknet", found.draw())
+    except cv2.error as error:
+        raise DarknetError(f"Cannot open a window: {error.err}.") from error
     key = cv2.waitKey(1 if found.frame else 0) & 0xFF
     if key in (_ESCAPE, ord("q")):
         raise KeyboardInterrupt

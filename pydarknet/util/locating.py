@@ -19,7 +19,8 @@ def as_path(written: str) -> Path:
     """A path from a text file, whichever system it was written on."""
     if written[:1] + written[-1:] in ('""', "''"):
         written = written[1:-1]
-    written = os.fsdecode(written.encode("utf-8", "surrogateescape"))  # Whatever the locale.
+    if os.name == "posix":  # There, a name is bytes, whatever the locale.
+        written = os.fsdecode(written.encode("utf-8", "surrogateescape"))
     return Path(os.path.expanduser(written.replace("\\", "/")))
 
 

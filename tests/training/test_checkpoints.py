@@ -52,7 +52,7 @@ def test_validation_image_deleted_during_the_run(shapes_data, before_iteration):
     assert same("backup/small_best.weights", "whole/small_best.weights")
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=posix_only)])
 def test_training_images_deleted_during_the_run(shapes_data, before_iteration, workers):
     options = {"iterations": 60, "device": "cpu"}
     copy_folder("set/train", "copy")
