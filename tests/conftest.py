@@ -219,6 +219,12 @@ def run_python(*arguments, status=0, **settings):
     return done
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_compiler_cache(tmp_path_factory):
+    """torch would reuse code for another instruction set, and compute nonsense."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("inductor"))
+
+
 @pytest.fixture(autouse=True)
 def scratch_directory(tmp_path, tmp_path_factory, monkeypatch):
     torch.manual_seed(0)

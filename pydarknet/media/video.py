@@ -175,7 +175,7 @@ class Video:
             start = start_time(container)
             previous = None
             for number, frame in enumerate(self._frames(container, stream), 1):
-                seconds = None if frame.pts is None else frame.time - start
+                seconds = None if frame.pts is None else float(frame.pts * self.time_base) - start
                 if previous is not None and (seconds is None or seconds <= previous):
                     seconds = previous + 1 / float(self.rate)  # Some formats have no true times.
                 previous = seconds or 0.0

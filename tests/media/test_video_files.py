@@ -154,6 +154,7 @@ def test_odd_names(name):
     assert len(times_of(saved.rename("saved.mp4"))) == 5
 
 
+@pytest.mark.skipif(av.__version__.startswith("17."), reason="PyAV 17 cannot write a rotation")
 @pytest.mark.parametrize("rotation", [90, 180, -90])
 def test_phone_held_another_way(detector, rotation):
     (found,) = detector.stream(write("clip.mp4", [0], rotation=rotation))

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from pydarknet.data.formats import labels
 from pydarknet.data.formats.reader import Reader
 from pydarknet.data.samples import Findings, Sample
@@ -127,6 +125,8 @@ class DataYaml(Reader):
 
 def _load(path: Path) -> dict[str, Any]:
     """Every value as text, so that a class named `no` or `1.10` keeps its name."""
+    import yaml
+
     text = files.read_text(path, limits.YAML_BYTES)
     try:
         document = yaml.load(text, yaml.BaseLoader)
