@@ -1,5 +1,6 @@
 """What the benchmarks share: models, the peers' process, and interleaved timing."""
 
+import itertools
 import json
 import os
 import runpy
@@ -113,6 +114,6 @@ def speedup(laps, name, over):
 
 
 def markdown(headers, rows):
-    for row in [headers, ["---"] * len(headers), *rows]:
+    for row in itertools.chain([headers, ["---"] * len(headers)], rows):
         print(f"| {' | '.join(map(str, row))} |", flush=True)
     print()

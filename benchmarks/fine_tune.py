@@ -1,21 +1,29 @@
-"""Fine-tunes of yolov4-tiny on BCCD: `recipes` (the default), or `ablation`."""
+"""Fine-tunes of yolov4-tiny: `recipes` (the default), `ablation`, `designs` or `classifier`."""
 
 import statistics
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import cv2
+import numpy as np
 from common import BCCD, SHARED, interleaved, markdown, timed
 
-from pydarknet import Detector, evaluate, train
+from pydarknet import Detections, Detector, evaluate, train
 from pydarknet.data.anchors import cluster, training_extents
 from pydarknet.data.dataset import Dataset
+from pydarknet.inference.crops import Crops
+from pydarknet.ops.boxes import scale_of, to_corners
+from pydarknet.runtime.cpu.onednn import has_bf16
+from pydarknet.training import fast
 from pydarknet.zoo.architecture import Architecture
 from pydarknet.zoo.new import new_cfg
 
 DATA = BCCD / "bccd.data"
 WEIGHTS = SHARED / "models/yolov4-tiny.weights"
+SETS = {"BCCD": DATA, "Raccoons": SHARED / "data/raccoon"}
+PRECISION = "bf16" if has_bf16() else "fp32"
 SHORT = {"iterations": 400, "batch": 16, "size": "320x256"}
 
 
@@ -33,28 +41,81 @@ VARIANTS = {
 }
 
 
-def final_model(cfg, **options):
+ABLATIONS = {
+    "The whole recipe": {},
+    "Box deltas at 1": {"GAINS": (1, *fast.GAINS[1:])},
+    "Class deltas at 1": {"GAINS": (*fast.GAINS[:2], 1)},
+    "The heads at the common rate": {"HEAD_RATE": 1},
+    "The cfg's augmentation": {"AUGMENTATION": 1, "LATE_AUGMENTATION": 1},
+    "No weaker augmentation at the end": {"LATE_AUGMENTATION": fast.AUGMENTATION},
+    "Darknet's batch-norm momentum": {"NORM_MOMENTUM": 0.01},
+    "The old batch-norm statistics": {"_rebase": lambda *_: None},
+}
+
+
+def final_model(cfg, data=DATA, **options):
     with tempfile.TemporaryDirectory() as folder:
-        return Detector(train(DATA, cfg, WEIGHTS, backup=folder, **options).network)
+        return Detector(train(data, cfg, WEIGHTS, backup=folder, **options).network)
+
+
+def coco_ap(data, recipe, iterations, seed):
+    options = SHORT | {"recipe": recipe, "iterations": iterations, "seed": seed}
+    model = final_model(WEIGHTS.with_suffix(".cfg"), data, precision=PRECISION, **options)
+    return 100 * evaluate(data, model, coco=True).coco["ap"]
 
 
 def recipes():
-    cfgs = {BCCD / "yolov4-tiny-bccd.cfg": {}, WEIGHTS.with_suffix(".cfg"): SHORT}
-    rows = []
-    for cfg, options in cfgs.items():
-        models = [final_model(cfg, precision=p, **options) for p in ("fp32", "bf16")]
-        rows.append([cfg.name, *(f"{evaluate(DATA, model).map:.1%}" for model in models)])
-    markdown(["cfg", "fp32", "bf16"], rows)
+    def rows():
+        for run in [("darknet", 400), ("fast", 130), ("fast", 150), ("fast", 400)]:
+            each = [[coco_ap(data, *run, seed) for seed in range(3)] for data in SETS.values()]
+            yield [*run, *(f"{np.mean(x):.1f} ({min(x):.1f} to {max(x):.1f})" for x in each)]
+
+    markdown(["Recipe", "Iterations", *SETS], rows())
 
 
 def ablation():
+    def rows():
+        for name, changes in ABLATIONS.items():
+            with mock.patch.multiple(fast, **{"BATCH": fast.BATCH} | changes):
+                yield [name, *(f"{coco_ap(data, 'fast', 150, 0):.1f}" for data in SETS.values())]
+
+    markdown(["With", *SETS], rows())
+
+
+def classifier():
+    """From nothing, on the labelled cells of BCCD, cut out."""
+    convolution = "[conv] filters={} size=3 pad=1 batch_normalize=1 activation=leaky"
+    layers = " [maxpool] stride=2 ".join(map(convolution.format, (16, 32, 64)))
+    net = "width=32 height=32 channels=3 batch=32 max_batches=600 max_crop=40 exposure=1.2"
+    schedule = "learning_rate=0.05 policy=poly power=2 burn_in=20"
+    text = f"[net] {net} {schedule} {layers} [avgpool] [conv] filters=3 activation=linear [softmax]"
+    cells = Dataset(DATA)
+    with tempfile.TemporaryDirectory() as folder:
+        cfg = Path(folder, "cells.cfg")
+        cfg.write_text("\n".join(text.split()))
+        data = Path(folder, "cells")
+        for split in ("train", "valid"):
+            save = Crops(data / split)
+            for x in cells.samples(split):
+                boxes = to_corners(x.labels[:, 1:]) * scale_of(x.size)
+                class_ids = x.labels[:, 0].astype(int)
+                save(Detections(boxes, class_ids, class_ids, cells.names, x.size, x.path, x.path))
+        rows = []
+        for recipe in ("darknet", "fast"):
+            options = {"recipe": recipe, "iterations": 600, "batch": 32, "clear": True}
+            report = evaluate(data, train(data, cfg, backup=folder, **options).network)
+            rows.append([recipe, *(f"{x.top1:.1%}" for x in [report, *report.classes])])
+    markdown(["Recipe", "Top-1", *report.names], rows)
+
+
+def designs():
     models = {}
     for name, changes in VARIANTS.items():
         with tempfile.TemporaryDirectory() as folder:
             cfg = Path(folder, "a.cfg")
             cfg.write_text(new_cfg("yolov4-tiny", size="320x256", **changes))
             seed = 1 if "seed 1" in name else 0
-            models[name] = final_model(cfg, precision="bf16", seed=seed, **SHORT)
+            models[name] = final_model(cfg, precision=PRECISION, seed=seed, **SHORT)
     image = cv2.imread(str(min((BCCD / "images").glob("*.jpg"))))
     laps = interleaved({name: timed(model, image) for name, model in models.items()}, 15)
     rows = [
@@ -69,4 +130,6 @@ def ablation():
     markdown(["Model", "mAP50", "mAP75", "Parameters", "ms per image"], rows)
 
 
-{"recipes": recipes, "ablation": ablation}[(sys.argv[1:] or ["recipes"])[0]]()
+if __name__ == "__main__":
+    jobs = {job.__name__: job for job in (recipes, ablation, designs, classifier)}
+    jobs[sys.argv[1] if sys.argv[1:] else "recipes"]()

@@ -25,7 +25,7 @@ GRAPH = load_graph(BCCD / "yolov4-tiny-bccd.cfg")
 def iteration(mode):
     """A function that loads and learns one batch. Mode `overhead` only loads and takes the loss."""
     source = load_weights(*(SHARED / f"models/yolov4-tiny.{kind}" for kind in ("cfg", "weights")))
-    network = Network(carry_over(source, GRAPH, list("abc")))
+    network = Network(carry_over(source, GRAPH, list("abc")).weights)
     samples = Dataset(BCCD / "bccd.data").samples("train")
     criterion = Loss(network)
     loader = Batches(Scenes(samples, GRAPH, cache_bytes=0 if mode == "plain" else 1 << 30))

@@ -1,28 +1,30 @@
-"""Your own training loop, with Darknet's gradients. This one learns one picture by heart.
+"""Your own training loop, with the cfg's augmentation and Darknet's gradients.
 
-python examples/custom_loop.py
+python examples/custom_loop.py DATA CFG [WEIGHTS]
 """
 
-from pathlib import Path
+import sys
 
 import torch
 
-from pydarknet import Loss, Network
+from pydarknet import Loss, Network, TrainingSet
 
+data, *model = sys.argv[1:]
 torch.manual_seed(0)
-network = Network.load(Path(__file__).with_name("shapes.cfg")).train()
+network = Network.load(*model).train()
+samples = TrainingSet(data, network, seed=0)
+loader = torch.utils.data.DataLoader(samples, 8, shuffle=True, collate_fn=samples.collate)
 criterion = Loss(network)
-optimizer = torch.optim.SGD(network.parameters(), lr=1e-3, momentum=0.9)
+optimizer = torch.optim.AdamW(network.parameters(), lr=1e-3)
 
-images = torch.zeros(1, 3, 128, 192)  # RGB in 0..1
-images[..., 32:64, 80:112] = 1
-truth = torch.tensor([[0, 1, 0.5, 0.375, 1 / 6, 0.25]])  # image, class, x, y, w, h
-
-for step in range(60):
-    loss = criterion(network(images), truth)
-    optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
-    if step % 10 == 0:
-        print(f"step {step}: loss {loss.item():.3f}, of which box {criterion.box:.3f}")
+for epoch in range(10):
+    losses = []
+    for images, truth in loader:
+        loss = criterion(network(images), truth)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        network.seen += len(images)  # A [region] head warms up by it.
+        losses.append(loss.item())
+    print(f"epoch {epoch}: loss {sum(losses) / len(losses):.3f}")
 network.save("backup/custom.weights")

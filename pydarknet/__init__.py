@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from pydarknet.inference.detections import Detections
     from pydarknet.inference.detector import Detector
     from pydarknet.network import Network
+    from pydarknet.ops.decode import Decoder
     from pydarknet.training.loss import Loss
     from pydarknet.training.train import train
 
@@ -19,6 +20,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Classifier",
     "DarknetError",
+    "Decoder",
     "Detections",
     "Detector",
     "Loss",
@@ -30,6 +32,7 @@ __all__ = [
 
 _HOMES = {
     "Classifier": "inference.classifier",
+    "Decoder": "ops.decode",
     "Detections": "inference.detections",
     "Detector": "inference.detector",
     "Loss": "training.loss",

@@ -111,16 +111,10 @@ def test_opencv_example(example, tiny, dog):
     assert "class 16 87% at [137 205 182 336]" in example("opencv_script", dog, *tiny)
 
 
-def test_custom_loop_example(example):
-    losses = list(map(float, re.findall(r"loss ([\d.]+)", example("custom_loop"))))
-    assert losses[-1] < losses[0] / 10
-
-
-@pytest.mark.parametrize("fit", ["--stretch", "--letterbox"])
-def test_onnx_example(example, cli, detector, fit):
-    cli("convert", SHAPES, "a.onnx", fit)
-    lines = example("run_onnx", SHAPES_PICTURE, "a.onnx").splitlines()
-    assert sorted(line.split()[0] for line in lines) == sorted(detector(SHAPES_PICTURE).names)
+def test_custom_loop_example(example, shapes_data):
+    printed = example("custom_loop", shapes_data, ROOT / "examples/shapes.cfg")
+    losses = list(map(float, re.findall(r"loss ([\d.]+)", printed)))
+    assert losses[-1] < losses[0] / 2
 
 
 def test_training_example(example):

@@ -34,6 +34,7 @@ _INTERRUPTED = 130
         models.new,
         models.download,
         legacy.detector,
+        legacy.classifier,
         legacy.partial,
         legacy.darknet_detect,
     ],
@@ -43,8 +44,8 @@ _INTERRUPTED = 130
 def pydarknet() -> None:
     """Darknet's own .cfg and .weights files in PyTorch.
 
-    A MODEL is CFG WEIGHTS, or a .pt file, or a catalogue name such as yolov4. DATA is a .data
-    file, a data.yaml, a COCO .json, or a folder with any of those, with VOC XML or with labels.
+    A MODEL is CFG WEIGHTS, a .pt or .onnx file, or a catalogue name such as yolov4. DATA is a
+    .data file, a data.yaml, a COCO .json, or a folder of those, of VOC XML, labels or classes.
     """
 
 

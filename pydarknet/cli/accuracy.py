@@ -12,6 +12,7 @@ from pydarknet.cli.console import table
 
 if TYPE_CHECKING:
     from pydarknet.evaluation.report import Counts, Report
+    from pydarknet.evaluation.top_k import ClassifierReport
 
 _split = click.option(
     "--split",
@@ -38,14 +39,36 @@ def map_(
 ) -> None:
     """Measure accuracy on DATA, as Darknet does. Classes are matched by name.
 
+    A detector gets its mAP, and a classifier its top-1 and top-5 accuracy.
     --thresh sets the score for TP, FP, FN and the mistakes, and has no bearing on mAP.
     """
     cfg, weights, _ = options.split_model(arguments)
     from pydarknet.evaluation.evaluate import evaluate
+    from pydarknet.evaluation.top_k import ClassifierReport
 
+    if settings["thresh"] is None:
+        del settings["thresh"]
     report = evaluate(data, cfg, weights, tile=tile_size or tile, **settings)
-    if settings["json"] != "-":
+    if settings["json"] == "-":
+        return
+    if isinstance(report, ClassifierReport):
+        _print_top_k(report)
+    else:
         _print(report)
+
+
+def _print_top_k(report: ClassifierReport) -> None:
+    rows = [
+        [number, name, images, f"{top1:.2%}", f"{top5:.2%}"]
+        if images
+        else [number, name, 0, "", ""]
+        for number, (name, images, top1, top5) in enumerate(report.classes)
+    ]
+    table(["", "<class", "images", "top-1", "top-5"], rows)
+    click.echo(
+        f"\nTop-1 accuracy: {report.top1:.2%}. Top-5: {report.top5:.2%}. "
+        f"On {len(report.ranks):,} images."
+    )
 
 
 def _print(report: Report) -> None:

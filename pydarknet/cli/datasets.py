@@ -27,11 +27,13 @@ _PERCENTILES = {"least": 0, "5%": 5, "median": 50, "95%": 95, "most": 100}
 def check(data: str, cfg: str | None, json: str | None, levels: Levels | None) -> None:
     """Report what is in a data set, and everything that is wrong with it."""
     from pydarknet.data.dataset import Dataset
+    from pydarknet.data.formats import looks_classified
     from pydarknet.data.survey import Survey
     from pydarknet.zoo.loading import load_graph
 
     graph = load_graph(cfg, training=True) if cfg else None
-    dataset = Dataset(data, levels=levels)
+    is_classified = not graph.heads if graph else looks_classified(data)
+    dataset = Dataset(data, levels=levels, classifier=is_classified)
     if graph:
         dataset.fallback_classes = graph.classes
         dataset.levels = levels or graph.net.levels
@@ -40,21 +42,22 @@ def check(data: str, cfg: str | None, json: str | None, levels: Levels | None) -
     if json:
         writing.write_json(json, survey.as_json())
     if json != "-":
-        _print(survey)
+        _print(survey, has_boxes=not is_classified)
     if survey.problems:
         raise DarknetError(f"{data} needs mending. Problems: {len(survey.problems):,}.")
 
 
-def _print(survey: Survey) -> None:
+def _print(survey: Survey, has_boxes: bool) -> None:
     import numpy as np
 
     counts = [survey.counts(split) for split in survey.splits]
     rows = [[n, name, *(each[n] for each in counts)] for n, name in enumerate(survey.names)]
-    rows.append(["", "all boxes", *map(sum, counts)])
+    if has_boxes:
+        rows.append(["", "all boxes", *map(sum, counts)])
     rows.append(["", "images", *map(len, survey.splits.values())])
     table(["", "<class", *survey.splits], rows)
     sizes = survey.box_sizes()
-    if len(sizes):
+    if has_boxes and len(sizes):
         widths, heights = np.percentile(sizes, list(_PERCENTILES.values()), 0).round().astype(int).T
         click.echo()
         table(["<box, in pixels", *_PERCENTILES], [["width", *widths], ["height", *heights]])

@@ -31,7 +31,13 @@ def detector() -> None:
     """Darknet's `detector` commands, with its flags and its output."""
 
 
+@click.group()
+def classifier() -> None:
+    """Darknet's `classifier` commands, with its flags and its output."""
+
+
 detector.command_class = Command
+classifier.command_class = Command
 _model = options.together(click.argument("data"), click.argument("cfg"), click.argument("weights"))
 _gpus = click.option("-i", "-gpus", "gpus", type=options.whole_numbers, help="GPU numbers.")
 _letter_box = click.option("-letter_box", is_flag=True)
@@ -131,9 +137,9 @@ def test(
             with failures.reported():
                 start = time.perf_counter()
                 found = outputs.shown(model(path))
-                milliseconds = 1000 * (time.perf_counter() - start)
+                seconds = time.perf_counter() - start
                 click.echo(transcript.heads(model.graph), nl=False)
-                click.echo(f"{path}: Predicted in {milliseconds:f} milli-seconds.")
+                click.echo(transcript.predicted(path, seconds))
                 click.echo(transcript.objects(found, ext_output), nl=False)
                 for sink in sinks:
                     sink(found)
@@ -210,14 +216,14 @@ def demo(
     failures.exit_if_any()
 
 
-@detector.command()
+@click.command(cls=Command)
 @click.argument("data")
 @click.argument("cfg")
 @click.argument("weights", required=False)
 @_gpus
 @click.option("-clear", is_flag=True)
 def train(data: str, cfg: str, weights: str | None, gpus: list[int] | None, clear: bool) -> None:
-    """As `pydarknet train`, which always measures mAP. Several GPUs share the cfg's batch."""
+    """As `pydarknet train`, which always measures accuracy. Several GPUs share the cfg's batch."""
     arguments = [data, cfg]
     if weights:
         arguments.append(weights)
@@ -232,6 +238,10 @@ def train(data: str, cfg: str, weights: str | None, gpus: list[int] | None, clea
     if device:
         arguments += ["--device", device]
     training.train.main(arguments, standalone_mode=False)
+
+
+detector.add_command(train)
+classifier.add_command(train)
 
 
 @detector.command("map")
@@ -292,6 +302,49 @@ def calc_anchors(data: str, num_of_clusters: int, width: int, height: int) -> No
     writing.write_text("counters_per_class.txt", counters + "\n")
     mean_iou = anchors.quality(extents, fitted).mean_iou
     click.echo(f"{counters}\n\n avg IoU = {100 * mean_iou:.2f} % \n\nanchors = {listed}")
+
+
+@classifier.command()
+@_model
+@click.argument("source", required=False)
+@_gpus
+@click.option("-t", "top", type=click.IntRange(0), default=0, help="[default: DATA's top, or 1]")
+def predict(
+    data: str, cfg: str, weights: str, source: str | None, gpus: list[int] | None, top: int
+) -> None:
+    """Classify one image, or the paths on standard input."""
+    from pydarknet.data.formats.data_file import DataFile
+    from pydarknet.inference.classifier import Classifier
+
+    settings = DataFile(data)
+    model = Classifier.load(
+        cfg, weights, names=settings.names(), device=_device(gpus), brief=bool(source)
+    )
+    failures = jobs.Failures()
+    for path in [source] if source else _prompted_paths():
+        with failures.reported():
+            start = time.perf_counter()
+            guesses = model(path, top or settings.count("top") or 1)
+            click.echo(transcript.predicted(path, time.perf_counter() - start))
+            for name, score, _ in guesses:
+                click.echo(f"{name}: {score:f}")
+    failures.exit_if_any()
+
+
+@classifier.command("valid")
+@_model
+@_gpus
+def valid_classes(data: str, cfg: str, weights: str, gpus: list[int] | None) -> None:
+    """As `pydarknet map`. It prints the last of Darknet's running totals."""
+    from pydarknet.data.formats.data_file import DataFile
+    from pydarknet.evaluation.evaluate import evaluate
+    from pydarknet.inference.classifier import Classifier
+
+    settings = DataFile(data)
+    model = Classifier.load(cfg, weights, names=settings.names(), device=_device(gpus))
+    report = evaluate(data, model)
+    k = min(settings.count("top") or 1, model.graph.classes)
+    click.echo(f"{len(report.ranks) - 1}: top 1: {report.top1:f}, top {k}: {report.top(k):f}")
 
 
 @click.command(cls=Command)

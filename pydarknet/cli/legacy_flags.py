@@ -10,13 +10,13 @@ from pydarknet.errors import DarknetError
 _SPELLINGS = {"-dontshow": "-dont_show", "-noshow": "-dont_show"}
 _SWITCHES = frozenset(
     "-dont_show -ext_output -letter_box -map -clear -save_labels -overwrite -verbose -trace "
-    "-show -nogpu".split()
+    "-show -nogpu -topk -dontuse_opencv".split()
 )
 _WITH_VALUES = frozenset(
     "-thresh -iou_thresh -hier -points -i -gpus -c -out -out_filename -json_file_output "
-    "-num_of_clusters -width -height -avgframes".split()
+    "-num_of_clusters -width -height -avgframes -t".split()
 )
-_COMMANDS = ("detector", "detect", "partial")
+_COMMANDS = ("detector", "classifier", "detect", "partial")
 _OWN_NAMES = {"-thresh": "--thresh", "-letter_box": "--letterbox", "-out": "--json"}
 DARKNET_DETECT = "darknet-detect"
 

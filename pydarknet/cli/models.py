@@ -52,6 +52,10 @@ def info(cfg: str, weights: str | None, size: str | None) -> None:
 @click.argument("arguments", metavar="MODEL OUT", nargs=-1, required=True)
 @click.option("--layers", type=options.COUNT, help="Cut a backbone of this many layers.")
 @click.option("--dynamic-size", is_flag=True, help="Let the ONNX file take any image size.")
+@click.option("--end-to-end", is_flag=True, help="Put the resize and NMS inside the ONNX file.")
+@options.limits
+@click.option("--precision", type=click.Choice(["fp32", "fp16", "int8"]), default="fp32")
+@click.option("--opset", type=int, default=18, show_default=True, help="ONNX's, from 13.")
 @options.names
 @options.size
 @options.letterbox

@@ -48,7 +48,8 @@ def split_model(arguments: Sequence[str], rest: str = "") -> tuple[str, str | No
     if bool(others) != bool(rest) or (rest == "OUT" and len(others) > 1):
         wanted = f"MODEL {rest}".strip()
         raise click.UsageError(
-            f"Expected {wanted}, where MODEL is CFG WEIGHTS, a .pt file or a catalogue name."
+            f"Expected {wanted}, where MODEL is CFG WEIGHTS, a .pt or .onnx file, or a "
+            "catalogue name."
         )
     return first, weights, others
 
@@ -73,9 +74,12 @@ precision = click.option(
     "--precision", type=click.Choice(["fp32", "bf16", "fp16", "int8"]), default="fp32"
 )
 running = together(names, size, levels, device, precision, calibration, compile_)
+limits = together(
+    click.option("--thresh", type=FRACTION, help="Least score. [default: 0.25]"),
+    click.option("--nms", type=FRACTION, help="Most overlap. [default: 0.45]"),
+)
 detecting = together(
-    click.option("--thresh", type=FRACTION, default=0.25, show_default=True, help="Least score."),
-    click.option("--nms", type=FRACTION, default=0.45, show_default=True, help="Most overlap."),
+    limits,
     letterbox,
     running,
 )

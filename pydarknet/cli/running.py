@@ -16,7 +16,6 @@ from pydarknet.util import writing
 
 if TYPE_CHECKING:
     from pydarknet.inference.detections import Detections
-    from pydarknet.model.levels import Levels
 
 
 @click.command()
@@ -28,6 +27,7 @@ if TYPE_CHECKING:
 @click.option("--out", type=Path, default="predictions", help="Where pictures go. [predictions]")
 @click.option("--no-save", is_flag=True, help="Save no pictures or videos.")
 @click.option("--save-labels", type=Path, metavar="DIR", help="Write Darknet label files.")
+@click.option("--crops", type=Path, metavar="DIR", help="Save each object, in a folder per class.")
 @click.option("--overwrite", is_flag=True, help="Let --save-labels replace label files.")
 @click.option("--show", is_flag=True, help="Show the results in a window.")
 def detect(
@@ -39,6 +39,7 @@ def detect(
     out: Path,
     no_save: bool,
     save_labels: Path | None,
+    crops: Path | None,
     overwrite: bool,
     show: bool,
     **settings: Any,
@@ -46,6 +47,7 @@ def detect(
     """Detect in images, folders, globs, .txt lists, videos, cameras (0) and stream URLs."""
     cfg, weights, given = options.split_model(arguments, "SOURCE...")
     from pydarknet.inference import outputs
+    from pydarknet.inference.crops import Crops
     from pydarknet.inference.detector import Detector
     from pydarknet.inference.pictures import Pictures
     from pydarknet.media.sources import expand, location
@@ -72,6 +74,8 @@ def detect(
             sinks.append(stack.enter_context(outputs.json_file(json)))
         if save_labels:
             sinks.append(failures.reported()(outputs.label_folder(save_labels, overwrite)))
+        if crops:
+            sinks.append(failures.reported()(Crops(crops)))
         if not no_save:
             sinks.append(stack.enter_context(closing(Pictures(out, inputs, failures.report))))
         if show:
@@ -126,15 +130,13 @@ def classify(arguments: Sequence[str], top: int, **settings: Any) -> None:
 @options.device
 @options.calibration
 @options.compile_
-def benchmark(
-    arguments: Sequence[str], size: str | None, levels: Levels | None, **settings: Any
-) -> None:
+def benchmark(arguments: Sequence[str], size: str | None, **settings: Any) -> None:
     """Time each stage of detection, in each precision that this machine has."""
     cfg, weights, _ = options.split_model(arguments)
+    from pydarknet.inference.predictor import load_model
     from pydarknet.inference.timing import time_precisions
-    from pydarknet.zoo.loading import load_weights
 
-    loaded = load_weights(cfg, weights, size=size, levels=levels)
+    loaded = load_model(cfg, weights, size=size)
     rows = []
     for precision, stages, total in time_precisions(loaded, **settings):
         cells = [f"{ms:.2f}" for ms in stages] or ["", "", ""]

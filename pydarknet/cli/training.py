@@ -14,9 +14,18 @@ from pydarknet.errors import quote
 @click.argument("cfg")
 @click.argument("weights", required=False)
 @click.option("--from", "origin", metavar="CFG", help="The cfg of WEIGHTS, if it is another.")
+@click.option(
+    "--recipe",
+    type=click.Choice(["darknet", "fast"]),
+    help="The cfg's own, or ours for fine-tuning. [default: darknet]",
+)
 @click.option("--iterations", type=options.COUNT, help="Rescales burn-in and steps.")
+@click.option("--epochs", type=float, help="The length, in passes over the images.")
 @click.option("--batch", type=options.COUNT, help="Rescales the learning rate.")
 @click.option("--subdivisions", type=options.COUNT, help="Mini-batches per batch.")
+@click.option("--lr", type=float, help="The learning rate, whatever the batch.")
+@click.option("--freeze", type=int, metavar="N", help="Keep the first N layers as they are.")
+@click.option("--patience", type=int, metavar="N", help="Stop after N measurements without gain.")
 @options.size
 @options.levels
 @click.option("--seed", type=int, help="[default: 0]")
@@ -24,6 +33,7 @@ from pydarknet.errors import quote
 @click.option("--resume", is_flag=True, help="Continue from the last checkpoint.")
 @click.option("--clear", is_flag=True, help="Start at iteration 0, and move an earlier run aside.")
 @click.option("--preview", metavar="DIR", help="Write augmented samples, and do not train.")
+@click.option("--tensorboard", metavar="DIR", help="Write TensorBoard's event files.")
 @options.device
 @click.option("--precision", type=click.Choice(["fp32", "bf16", "fp16"]), default="fp32")
 @options.compile_
@@ -35,6 +45,11 @@ def train(**arguments: Any) -> None:
     trained = run(**arguments)
     if trained is None or not is_leader():
         return
-    if trained.best_map is not None:
-        click.echo(f"The best mAP50 was {trained.best_map:.2%}.")
-    click.echo(f"To use it: pydarknet detect {quote(trained.cfg)} {quote(trained.weights)} IMAGE")
+    scores = trained.best_scores
+    if "map" in scores:
+        click.echo(f"The best mAP50 was {scores['map']:.2%}.")
+    elif scores:
+        click.echo(f"The best top-1 accuracy was {scores['top1']:.2%}.")
+    command = "detect" if trained.network.graph.heads else "classify"
+    weights = trained.best_weights or trained.weights
+    click.echo(f"To use it: pydarknet {command} {quote(trained.cfg)} {quote(weights)} IMAGE")

@@ -20,6 +20,11 @@ def heads(graph: Graph) -> str:
     return "".join(lines)
 
 
+def predicted(path: str, seconds: float) -> str:
+    """The line that names each image."""
+    return f"{path}: Predicted in {1000 * seconds:f} milli-seconds."
+
+
 def objects(found: Detections, extended: bool) -> str:
     """Boxes from left to right, each with its best class first."""
     by_box = defaultdict(list)

@@ -15,7 +15,7 @@ def vary(
     pixels: np.ndarray, boxes: np.ndarray, net: Net, size: Size, random: np.random.Generator
 ) -> np.ndarray:
     """From BGR to RGB, with the cfg's variations. `size` is the network's."""
-    pixels = _recoloured(pixels, net, random)
+    pixels = recoloured(pixels, net, random)
     if net.blur:
         strength = random.choice([0, _BACKGROUND_ONLY, net.blur])
         pixels = _blurred(pixels, boxes, int(strength), size)
@@ -32,7 +32,10 @@ def random_scale(most: float, random: np.random.Generator) -> float:
     return factor if random.random() < 0.5 else 1 / factor
 
 
-def _recoloured(pixels: np.ndarray, net: Net, random: np.random.Generator) -> np.ndarray:
+def recoloured(
+    pixels: np.ndarray, net: Net, random: np.random.Generator, wraps_hue: bool = False
+) -> np.ndarray:
+    """From BGR to RGB. Darknet's hue stops at its ends, and wraps only for classifiers."""
     if net.hue == 0 and net.saturation == 1 and net.exposure == 1:
         return swap_red_and_blue(pixels)
     hue = round(179 * random.uniform(-net.hue, net.hue))
@@ -41,6 +44,9 @@ def _recoloured(pixels: np.ndarray, net: Net, random: np.random.Generator) -> np
     if pixels.shape[2] == 1:
         return np.atleast_3d(cv2.convertScaleAbs(pixels, alpha=value))
     hsv = cv2.cvtColor(pixels, cv2.COLOR_BGR2HSV)
+    if wraps_hue:
+        hsv[..., 0] = (hsv[..., 0].astype(np.int16) + hue) % 180
+        hue = 0
     change = np.array([[1, 0, 0, hue], [0, saturation, 0, 0], [0, 0, value, 0]], np.float32)
     cv2.transform(hsv, change, dst=hsv)  # It saturates, as Darknet's does, and beats a table.
     rgb = cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB, dst=hsv)

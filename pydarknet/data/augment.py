@@ -59,7 +59,7 @@ class Augmenter:
         self, graph: Graph, size: Size, pick: Callable[[], Source], random: np.random.Generator
     ) -> None:
         self._net = graph.net
-        self._head = graph.heads[-1]
+        self._heads = graph.heads
         self._size = size
         self._whole = (0, 0, *size)
         self._pick = pick
@@ -84,14 +84,26 @@ class Augmenter:
     def _coin(self) -> bool:
         return self._random.random() < 0.5
 
+    def _cut(self) -> tuple[int, int]:
+        """Where the four tiles of a mosaic meet."""
+        x, y = (max(int(side * self._random.uniform(0.2, 0.8)), 1) for side in self._size)
+        return x, y
+
+    def _patch(self, most: float) -> Window:
+        """Where CutMix pastes. `most` is its greatest share of each side."""
+        extent = (self._random.uniform(0.3, most, 2) * self._size).astype(int).clip(min=1)
+        corner = self._random.integers(self._size - extent + 1)
+        left, top = corner.tolist()
+        right, bottom = (corner + extent).tolist()
+        return left, top, right, bottom
+
     def _single(self) -> Scene:
         return self._render(self._view(), self._whole)
 
     def _mosaic(self) -> Scene:
         """Four views at their own scale, each showing the corner that faces the cut."""
         width, height = self._size
-        x = max(int(width * self._random.uniform(0.2, 0.8)), 1)
-        y = max(int(height * self._random.uniform(0.2, 0.8)), 1)
+        x, y = self._cut()
         canvas = np.empty((height, width, self._net.channels), np.uint8)
         boxes = []
         class_ids = []
@@ -119,11 +131,8 @@ class Augmenter:
     def _cutmix(self) -> Scene:
         """A region of one view pasted on another. Boxes that are mostly hidden go."""
         under = self._single()
-        extent = (self._random.uniform(0.3, 0.7, 2) * self._size).astype(int).clip(min=1)
-        corner = self._random.integers(self._size - extent + 1)
-        left, top = corner.tolist()
-        right, bottom = (corner + extent).tolist()
-        window = left, top, right, bottom
+        window = self._patch(most=0.7)
+        left, top, right, bottom = window
         over = self._render(self._view(), window)
         under.pixels[top:bottom, left:right] = over.pixels
         stays = _share_inside(under.boxes, window) <= 0.5
@@ -156,10 +165,11 @@ class Augmenter:
 
     def _margins(self, source: Size) -> list[int]:
         """What to crop from the left, top, right and bottom. Negative margins pad."""
+        head = self._heads[-1]
         extents = scale_of(source).astype(float)
-        reach = np.floor(extents * self._head.jitter)
+        reach = np.floor(extents * head.jitter)
         margins = np.trunc(self._random.uniform(-1, 1, 4) * reach)
-        resize = self._head.resize
+        resize = head.resize
         if resize != 1:
             low, high = (1 - resize, 1 - 1 / resize) if resize > 1 else (1 - 1 / resize, 0)
             shares = self._random.uniform(low, high, 2).repeat(2)

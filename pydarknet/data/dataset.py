@@ -29,9 +29,16 @@ class Dataset:
     """DATA, read in place. `classes` is for data that does not say how many it has."""
 
     def __init__(
-        self, data: files.PathLike, classes: int | None = None, levels: Levels | None = None
+        self,
+        data: files.PathLike,
+        classes: int | None = None,
+        levels: Levels | None = None,
+        *,
+        classifier: bool = False,
     ) -> None:
-        self.reader = formats.reader_for(data)
+        self.reader = formats.reader_for(data, classifier)
+        self.is_classified = classifier
+        """Whether each image has one class, and no boxes."""
         self.origin = self.reader.origin
         self.levels = levels
         self.fallback_classes = classes

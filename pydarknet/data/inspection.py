@@ -71,7 +71,7 @@ def _facts(paths: list[Path], key: str, levels: Levels | None) -> list[_Facts | 
             return error
         return width, height, hashlib.sha256(data).hexdigest()[:32], is_jpeg(data)
 
-    stamps = list(map(_stamp, paths))
+    stamps = list(map(files.stamp, paths))
     unknown = {
         stamp: path for stamp, path in zip(stamps, paths, strict=True) if stamp not in cached
     }
@@ -83,14 +83,6 @@ def _facts(paths: list[Path], key: str, levels: Levels | None) -> list[_Facts | 
             sound = {stamp: each for stamp, each in facts.items() if isinstance(each, tuple)}
             writing.write_text(cache, json.dumps(sound))
     return [facts[stamp] for stamp in stamps]
-
-
-def _stamp(path: Path) -> str:
-    """What changes whenever a file does."""
-    with suppress(OSError, ValueError):
-        status = os.stat(path)
-        return f"{os.path.abspath(path)} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-    return str(path)
 
 
 def _label_frame(group: list[Sample], stated: Size, actual: Size, findings: Findings) -> Size:

@@ -30,6 +30,8 @@ class BatchRequest(NamedTuple):
     iteration: int
     slots: range
     size: Size
+    strength: float = 1
+    """Of the augmentation, where 1 is the cfg's."""
 
 
 class Batch(NamedTuple):
@@ -55,9 +57,10 @@ class Batches(Dataset[Batch | DarknetError]):
         self.scenes = scenes
         self.seed = seed
 
-    def scene(self, iteration: int, slot: int, size: Size) -> Scene:
+    def scene(self, iteration: int, slot: int, size: Size, strength: float = 1) -> Scene:
         """One image of one iteration."""
-        return self.scenes.draw(np.random.default_rng([self.seed, iteration, slot]), size)
+        random = np.random.default_rng([self.seed, iteration, slot])
+        return self.scenes.draw(random, size, strength=strength)
 
     def __getitem__(self, request: BatchRequest) -> Batch | DarknetError:
         width, height = request.size
@@ -66,7 +69,7 @@ class Batches(Dataset[Batch | DarknetError]):
         labels = []
         try:
             for place, slot in zip(pixels, request.slots, strict=True):
-                scene = self.scene(request.iteration, slot, request.size)
+                scene = self.scene(request.iteration, slot, request.size, request.strength)
                 place[:] = scene.pixels  # While they are still in the CPU's cache.
                 labels.append(scene.labels())
         except DarknetError as error:

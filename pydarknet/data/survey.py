@@ -21,6 +21,7 @@ class Survey:
         self.problems: list[str] = []
         self.notes: list[str] = []
         self.splits: dict[str, list[Sample]] = {}
+        self._counted = "images" if dataset.is_classified else "boxes"
         names = None
         classes = None
         with self._attempt():
@@ -88,7 +89,7 @@ class Survey:
         for split in self.splits:
             absent = [self.names[number] for number in np.flatnonzero(self.counts(split) == 0)]
             if absent:
-                self.notes.append(f"No boxes in {split} for: {', '.join(absent)}.")
+                self.notes.append(f"No {self._counted} in {split} for: {', '.join(absent)}.")
         for (first, ours), (second, theirs) in itertools.combinations(self.splits.items(), 2):
             paths = {sample.digest: sample.path for sample in ours}
             pairs = [(paths[x.digest], x.path) for x in theirs if x.digest in paths]

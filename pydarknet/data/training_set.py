@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from pydarknet.data.augment import Augmenter, Scene, Source
+from pydarknet.data.augment_classes import ClassAugmenter
 from pydarknet.data.class_matching import match_classes
 from pydarknet.data.dataset import Dataset
 from pydarknet.data.image_cache import ImageCache, Memory
 from pydarknet.data.samples import Sample
 from pydarknet.errors import DarknetError
-from pydarknet.model.editing import with_levels
+from pydarknet.model.editing import with_augmentation, with_levels
 from pydarknet.model.graph import Graph
 from pydarknet.model.layers import Size
 from pydarknet.model.levels import LevelsLike
@@ -30,13 +31,18 @@ class Scenes:
     ) -> None:
         self.samples = samples
         self.graph = graph
+        self._softened: dict[float, Graph] = {1: graph}
         channels = graph.image.channels
         self._cache = ImageCache(
             samples, channels, graph.net.levels, graph.size, cache_bytes, shared
         )
 
-    def draw(self, random: np.random.Generator, size: Size, first: int | None = None) -> Scene:
+    def draw(
+        self, random: np.random.Generator, size: Size, first: int | None = None, strength: float = 1
+    ) -> Scene:
         """Images are drawn with replacement, as in Darknet, after `first` if that is given."""
+        if strength not in self._softened:
+            self._softened[strength] = with_augmentation(self.graph, strength)
         waiting = [] if first is None else [first]
 
         def pick() -> Source:
@@ -44,14 +50,16 @@ class Scenes:
             sample = self.samples[number]
             return Source(sample.size, sample.labels, functools.partial(self._cache.read, number))
 
-        return Augmenter(self.graph, size, pick, random).scene()
+        kind = Augmenter if self.graph.heads else ClassAugmenter
+        return kind(self._softened[strength], size, pick, random).scene()
 
 
 class TrainingSet(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
     """The training images of DATA with a network's augmentation, which is new on each pass.
 
     An item is uint8 RGB as channel, height and width, and rows of class, x, y, w and h. Give
-    `collate` to a DataLoader, and its batches are what `Network` and `Loss` take.
+    `collate` to a DataLoader, and its batches are what `Network` and `Loss` take. For a classifier,
+    a row's area is its class's share of the image.
 
     Args:
         data: A .data file, a data.yaml, a COCO .json or a folder.
@@ -69,10 +77,8 @@ class TrainingSet(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
         levels: LevelsLike | None = None,
     ) -> None:
         graph = network.graph
-        if not graph.heads:
-            raise DarknetError(f"{graph.origin} is a classifier, and a TrainingSet has boxes.")
         graph = with_levels(graph, levels)
-        dataset = Dataset(data, graph.classes, graph.net.levels)
+        dataset = Dataset(data, graph.classes, graph.net.levels, classifier=not graph.heads)
         class_ids = _class_ids(dataset, network)
         samples = [_renumbered(sample, class_ids) for sample in dataset.samples("train")]
         self.seed = seed

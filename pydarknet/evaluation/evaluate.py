@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from typing_extensions import Unpack
 
@@ -17,19 +18,23 @@ from pydarknet.evaluation.mistakes import Mistakes
 from pydarknet.evaluation.report import Report
 from pydarknet.evaluation.server_formats import CocoResults
 from pydarknet.evaluation.tally import Tally
+from pydarknet.evaluation.top_k import ClassifierReport, rank_classes
+from pydarknet.inference.classifier import Classifier
 from pydarknet.inference.criteria import Classes
 from pydarknet.inference.detections import Detections
 from pydarknet.inference.detector import Detector
+from pydarknet.inference.predictor import Model, Predictor, load_model
 from pydarknet.media.sources import Sources
 from pydarknet.model.graph import SizeLike
 from pydarknet.model.levels import LevelsLike
 from pydarknet.network import Network
 from pydarknet.runtime.devices import Device
 from pydarknet.util import files, progress, writing
-from pydarknet.zoo.loading import Names
+from pydarknet.zoo.loading import Names, checked_names
 
 _LOWEST_SCORE = 0.005
 """That counts towards mAP."""
+_ABOUT_BOXES = ("nms", "classes", "tile", "letterbox")
 
 
 class DetectorOptions(TypedDict, total=False):
@@ -37,7 +42,7 @@ class DetectorOptions(TypedDict, total=False):
 
     names: Names | None
     size: SizeLike | None
-    nms: float
+    nms: float | None
     classes: Classes | None
     tile: SizeLike | bool | None
     letterbox: bool | None
@@ -51,7 +56,7 @@ class DetectorOptions(TypedDict, total=False):
 
 def evaluate(
     data: files.PathLike,
-    model: files.PathLike | Detector | Network,
+    model: files.PathLike | Predictor | Network,
     weights: files.PathLike | None = None,
     *,
     split: str | None = None,
@@ -64,12 +69,14 @@ def evaluate(
     mistakes: files.PathLike | None = None,
     json: files.PathLike | None = None,
     **options: Unpack[DetectorOptions],
-) -> Report:
+) -> Any:
     """Measure a model on a data set, by Darknet's protocol. Classes are matched by name.
+
+    It returns a `Report` for a detector, and a `ClassifierReport` for a classifier.
 
     Args:
         data: A .data file, a data.yaml, a COCO .json or a folder.
-        model: What `Detector.load` takes, or a detector or a network.
+        model: What `Detector.load` takes, or a detector, a classifier or a network.
         weights: The cfg's weights.
         split: train, valid, test or all. The default is valid, or the whole of one COCO file.
         iou: The overlap that a true detection must pass.
@@ -82,26 +89,60 @@ def evaluate(
         json: A file for all the figures.
         options: As for `Detector.load`.
     """
-    dataset, split = open_split(data, split)
+    loaded = _loaded(model, weights, options)
+    is_classifier = not loaded.graph.heads
+    if is_classifier and (coco or results or plots or mistakes):
+        raise DarknetError(
+            f"{loaded.graph.origin} is a classifier. --coco, --results, --plots and --mistakes "
+            "are for detectors."
+        )
+    dataset, split = open_split(data, split, is_classifier)
     inputs = [model, weights, options.get("names"), *dataset.reader.own_files()]
     for output in (results, json):
         writing.check_json_output(output, *inputs)
     if coco:
         coco_metrics.require_pycocotools()
     gallery = None if mistakes is None else Mistakes(Path(mistakes))
-    detector = _detector(model, weights, options)
-    dataset.levels = detector.levels
-    dataset.fallback_classes = detector.graph.classes
-    class_map = ClassMap(dataset, detector)
+    predictor = loaded if isinstance(loaded, Predictor) else _predictor(loaded, options)
+    dataset.levels = predictor.levels
+    dataset.fallback_classes = predictor.graph.classes
+    class_map = ClassMap(dataset, predictor)
     tally = Tally(class_map.names, iou, points, thresh)
     samples = dataset.samples(split)
-    server = CocoResults(dataset, split, samples, class_map.names)
 
+    report: Report | ClassifierReport
+    if isinstance(predictor, Classifier):
+        report = rank_classes(predictor, samples, class_map.names, class_map.matches)
+    else:
+        assert isinstance(predictor, Detector)
+        found = map(class_map, detections(predictor, samples, thresh))
+        server = CocoResults(dataset, split, samples, class_map.names)
+        report = _measure(found, samples, tally, server, results, coco, gallery)
+    if json is not None:
+        writing.write_json(json, report.as_json())
+    if isinstance(report, Report):
+        if gallery:
+            gallery.write(report)
+        if plots is not None:
+            from pydarknet.evaluation.plots import draw
+
+            draw(report, Path(plots))
+    return report
+
+
+def _measure(
+    each_found: Iterator[Detections],
+    samples: Sequence[Sample],
+    tally: Tally,
+    server: CocoResults,
+    results: files.PathLike | None,
+    coco: bool,
+    gallery: Mistakes | None,
+) -> Report:
     all_entries = []
     with ExitStack() as stack:
         write = stack.enter_context(writing.json_array(results)) if results else None
-        stream = progress.track(detections(detector, samples, thresh), "Measuring", len(samples))
-        for number, found in enumerate(map(class_map, stream)):
+        for number, found in enumerate(progress.track(each_found, "Measuring", len(samples))):
             sample = samples[number]
             verdict = tally.add(found, sample.labels, sample.difficult, sample.crowds)
             entries = server.entries(number, found) if write or coco else []
@@ -121,22 +162,16 @@ def evaluate(
         else:
             annotations = coco_metrics.annotations_of(samples, image_ids, category_ids)
         report.coco = coco_metrics.coco_metrics(annotations, all_entries, image_ids, category_ids)
-    if json is not None:
-        writing.write_json(json, report.as_json())
-    if gallery:
-        gallery.write(report)
-    if plots is not None:
-        from pydarknet.evaluation.plots import draw
-
-        draw(report, Path(plots))
     return report
 
 
-def open_split(data: files.PathLike, split: str | None) -> tuple[Dataset, str]:
+def open_split(
+    data: files.PathLike, split: str | None, classifier: bool = False
+) -> tuple[Dataset, str]:
     """A data set, and the split to measure, which it has."""
     if split not in (None, "train", "valid", "test", "all"):
         raise DarknetError(f"A split is train, valid, test or all, not {split}.")
-    dataset = Dataset(data)
+    dataset = Dataset(data, classifier=classifier)
     is_one_file = isinstance(dataset.reader, CocoJson) and dataset.reader.is_one_file
     split = split or ("all" if is_one_file else "valid")
     first, *others = dataset.own_splits(split)
@@ -153,15 +188,25 @@ def detections(
     return detector.in_files([sample.path for sample in samples], criteria)
 
 
-def _detector(
-    model: files.PathLike | Detector | Network,
+def _loaded(
+    model: files.PathLike | Predictor | Network,
     weights: files.PathLike | None,
     options: DetectorOptions,
-) -> Detector:
-    if isinstance(model, Detector):
+) -> Predictor | Model:
+    if isinstance(model, Predictor):
         if options or weights:
-            raise DarknetError("A Detector has its options already: give them when it is loaded.")
+            kind = type(model).__name__
+            raise DarknetError(f"A {kind} has its options already: give them when it is loaded.")
         return model
     if isinstance(model, Network):
-        return Detector(model, **options)  # type: ignore[misc]
-    return Detector.load(model, weights, **options)
+        named = model.weights()
+        if (names := options.get("names")) is not None:
+            named = replace(named, names=checked_names(names, named.graph))
+        return replace(named, graph=named.graph.resized(options.get("size")))
+    return load_model(model, weights, options.get("names"), options.get("size"))
+
+
+def _predictor(weights: Model, options: DetectorOptions) -> Predictor:
+    unused = ["names", "size"] if weights.graph.heads else ["names", "size", *_ABOUT_BOXES]
+    settings: dict[str, Any] = {key: x for key, x in options.items() if key not in unused}
+    return Detector(weights, **settings) if weights.graph.heads else Classifier(weights, **settings)

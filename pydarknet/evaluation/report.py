@@ -51,6 +51,8 @@ class ClassReport(Counts):
 
     name: str
     ap: float
+    strict_ap: float
+    """The mean of the AP at each IoU from 0.5 to 0.95, in steps of 0.05."""
     curve: np.ndarray = field(repr=False)
     """The best precision at each of 101 recalls from 0 to 1."""
     f1_curve: np.ndarray = field(repr=False)
@@ -96,6 +98,12 @@ class Report(Counts):
     def map_present(self) -> float:
         """The mean over the classes that have ground truth."""
         present = [each.ap for each in self.classes if each.truths]
+        return math.fsum(present) / max(len(present), 1)
+
+    @property
+    def strict_map(self) -> float:
+        """Like `map_present`, over IoU 0.5 to 0.95. Its matching is Darknet's, and not COCO's."""
+        present = [each.strict_ap for each in self.classes if each.truths]
         return math.fsum(present) / max(len(present), 1)
 
     @property

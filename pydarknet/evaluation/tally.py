@@ -17,8 +17,12 @@ _MOST_PAIRS = 1 << 21
 _MOST_POINTS = 10_001
 _NEAR = 0.3
 _CURVE = np.linspace(0, 1, 101)
-_ENTRY = np.dtype([("score", "f4"), ("class_id", "i4"), ("hit", "?"), ("tp", "?"), ("iou", "f4")])
-"""`hit` is the first claim on a truth by score, for AP. `tp` is the first in Darknet's list."""
+_STRICTER = np.linspace(0.5, 0.95, 10)
+_ENTRY = np.dtype(
+    [("score", "f4"), ("class_id", "i4"), ("iou", "f4"), ("rival", "f4"), ("tp", "?")]
+)
+"""`rival` is the most that a higher score overlaps the same truth, which decides hits for AP. `tp`
+is the first claim in the order of Darknet's list."""
 
 
 class Verdict(NamedTuple):
@@ -83,8 +87,7 @@ class Tally:
         entries["score"] = found.scores
         entries["class_id"] = found.class_ids
         entries["iou"] = overlap
-        # Later claimants of a truth are false, and do not fall back to another truth.
-        entries["hit"][_first_claims(truth, is_matched)] = True
+        entries["rival"] = _earlier_overlap(truth, overlap)
         listed = np.argsort(-(found.scores if found.precedence is None else found.precedence))
         entries["tp"][listed[_first_claims(truth[listed], is_matched[listed])]] = True
 
@@ -97,7 +100,7 @@ class Tally:
         self._truths += np.bincount(labels[:, 0].astype(int), minlength=len(self.names))
 
         shown = is_counted & (found.scores > self.thresh)
-        verdict = self._judge(found[shown], labels, entries["hit"][shown], truth[shown])
+        verdict = self._judge(found[shown], labels, _hits(entries[shown], self.iou), truth[shown])
         missed = labels[verdict.predicted == BACKGROUND, 0].astype(int).tolist()
         predictions = verdict.found.class_ids.tolist()
         self._confusion.update(zip(verdict.actual.tolist(), predictions, strict=True))
@@ -150,18 +153,14 @@ class Tally:
         )
 
     def _class_report(self, name: str, entries: np.ndarray, truths: int) -> ClassReport:
-        hits = entries["hit"]
+        hits = _hits(entries, self.iou)
         recall = hits.cumsum() / max(truths, 1)
-        precision = hits.cumsum() / np.arange(1, len(hits) + 1)
-        envelope = np.maximum.accumulate(precision[::-1])[::-1]
+        envelope = _envelope(hits)
 
         def curve(recalls: np.ndarray) -> np.ndarray:
             return np.append(envelope, 0)[np.searchsorted(recall, recalls)]
 
-        if self.points:
-            ap = curve(np.linspace(0, 1, self.points)).mean()
-        else:
-            ap = envelope[hits].sum() / max(truths, 1)
+        ap = curve(np.linspace(0, 1, self.points)).mean() if self.points else _area(hits, truths)
         shown = entries["tp"][entries["score"] > self.thresh]
         tp = int(shown.sum())
         return ClassReport(
@@ -170,9 +169,35 @@ class Tally:
             fn=int(truths) - tp,
             name=name,
             ap=float(ap),
+            strict_ap=float(np.mean([_area(_hits(entries, iou), truths) for iou in _STRICTER])),
             curve=curve(_CURVE),
             f1_curve=_f1(entries, truths, _CURVE),
         )
+
+
+def _hits(entries: np.ndarray, iou: float) -> np.ndarray:
+    """Later claimants of a truth are false, and do not fall back to another truth."""
+    return (entries["iou"] > iou) & (entries["rival"] <= iou)
+
+
+def _earlier_overlap(truth: np.ndarray, overlap: np.ndarray) -> np.ndarray:
+    """For each detection, the highest overlap of those before it that have the same truth."""
+    order = np.argsort(truth, kind="stable")
+    floors = 2.0 * truth[order]  # Each truth's run starts above all of the one before.
+    highest = np.maximum.accumulate(np.append(0, floors + overlap[order]))
+    earlier = np.empty_like(overlap)
+    earlier[order] = (highest[:-1] - floors).clip(min=0)
+    return earlier
+
+
+def _envelope(hits: np.ndarray) -> np.ndarray:
+    """The best precision from each entry on."""
+    precision = hits.cumsum() / np.arange(1, len(hits) + 1)
+    return np.maximum.accumulate(precision[::-1])[::-1]
+
+
+def _area(hits: np.ndarray, truths: int) -> float:
+    return _envelope(hits)[hits].sum() / max(truths, 1)
 
 
 def _f1(entries: np.ndarray, truths: int, thresholds: np.ndarray) -> np.ndarray:

@@ -6,8 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from pydarknet.errors import DarknetError
+from pydarknet.export.onnx_options import OnnxOptions
 from pydarknet.model import formats
 from pydarknet.model.cfg import NET
+from pydarknet.model.formats import onnx_metadata
 from pydarknet.model.formats.pt import is_pt
 from pydarknet.model.graph import SizeLike
 from pydarknet.model.levels import LevelsLike
@@ -30,13 +32,30 @@ def convert(
     layers: int | None = None,
     calibration: files.PathLike | None = None,
     dynamic_size: bool = False,
+    end_to_end: bool = False,
+    thresh: float | None = None,
+    nms: float | None = None,
+    precision: str = "fp32",
+    opset: int = 18,
     overwrite: bool = False,
 ) -> None:
     """Write a model in the format of `out`'s suffix. The options are those of the command."""
     out = Path(out)
-    is_onnx = out.suffix.lower() == ".onnx"
+    is_onnx = onnx_metadata.is_onnx(out)
     layers = layers or _layers_in_name(out)
-    _check_request(out, layers, calibration is not None, dynamic_size)
+    _check_request(out, layers, calibration is not None)
+    options = OnnxOptions(
+        dynamic_size=dynamic_size,
+        end_to_end=end_to_end,
+        thresh=thresh,
+        nms=nms,
+        precision=precision,
+        opset=opset,
+    )
+    if is_onnx:
+        options.check(calibration)
+    else:
+        options.refuse_all()
     writing.refuse_overwriting(out, model, weights, names)
     may_be_backbone = layers is not None or (is_pt(model) and not is_onnx and not calibration)
     loaded = load_weights(
@@ -45,18 +64,17 @@ def convert(
     loaded = replace(loaded, training=None)
     if letterbox is not None:
         loaded = replace(loaded, graph=loaded.graph.edited({NET: {"letter_box": letterbox}}))
-    if calibration is not None:
+    if calibration is not None and not is_onnx:
         from pydarknet.inference.predictor import calibrated
 
         loaded = calibrated(loaded, calibration)
 
     if is_onnx:
-        from pydarknet.export import onnx
-        from pydarknet.network import Network
+        from pydarknet.export.onnx_export import export_onnx
 
-        if writing.holds_data(out) and not (overwrite or onnx.is_ours(out)):
+        if writing.holds_data(out) and not (overwrite or onnx_metadata.is_ours(out)):
             raise DarknetError(f"{out} exists and is not our export. To replace it: --overwrite.")
-        onnx.export_onnx(Network(loaded), out, dynamic_size)
+        export_onnx(loaded, out, options, calibration)
     elif layers is not None:
         _save(loaded.backbone(layers), out, {}, overwrite)
     else:
@@ -70,7 +88,7 @@ def _layers_in_name(out: Path) -> int | None:
     return int(match[1]) if match else None
 
 
-def _check_request(out: Path, layers: int | None, calibrates: bool, dynamic_size: bool) -> None:
+def _check_request(out: Path, layers: int | None, calibrates: bool) -> None:
     kind = out.suffix.lower()
     if layers is None and not (is_pt(out) or kind in (".weights", ".onnx")):
         raise DarknetError(f"{out} must end in .pt, .weights, .onnx, or .conv.N for a backbone.")
@@ -78,10 +96,8 @@ def _check_request(out: Path, layers: int | None, calibrates: bool, dynamic_size
         raise DarknetError(f"{out} is named for another number of layers than {layers}.")
     if layers is not None and (kind == ".onnx" or calibrates):
         raise DarknetError("A backbone cannot be exported to ONNX, or calibrated.")
-    if calibrates and not is_pt(out):
-        raise DarknetError("Only a .pt file can hold a calibration.")
-    if dynamic_size and kind != ".onnx":
-        raise DarknetError("--dynamic-size is for .onnx files.")
+    if calibrates and not (is_pt(out) or kind == ".onnx"):
+        raise DarknetError("Only a .pt file can hold a calibration, and an int8 ONNX file use one.")
 
 
 def _companions(weights: Weights, out: Path) -> dict[Path, str]:

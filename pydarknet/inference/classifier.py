@@ -1,19 +1,23 @@
 """Running Darknet's classifiers."""
 
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from pydarknet.errors import DarknetError
-from pydarknet.inference.predictor import Predictor
-from pydarknet.media.images import Picture
+from pydarknet.inference.predictor import Model, Predictor, load_model
+from pydarknet.media.images import Picture, swap_red_and_blue
 from pydarknet.media.sources import Sources
 from pydarknet.model.graph import SizeLike
 from pydarknet.model.levels import LevelsLike
-from pydarknet.model.weights import Weights
-from pydarknet.network import Network
 from pydarknet.runtime.devices import Device
+from pydarknet.runtime.onnx_runtime import OnnxEngine
 from pydarknet.util.files import PathLike
-from pydarknet.zoo.loading import Names, load_weights
+from pydarknet.util.iterables import ahead, batched
+from pydarknet.zoo.loading import Names
 
 
 class Guess(NamedTuple):
@@ -32,7 +36,7 @@ class Classifier(Predictor):
 
     def __init__(
         self,
-        model: Weights | Network,
+        model: Model,
         *,
         levels: LevelsLike | None = None,
         device: Device = None,
@@ -69,10 +73,9 @@ class Classifier(Predictor):
         compile: bool = False,
         brief: bool = False,
     ) -> "Classifier":
-        """From a cfg and its weights, or a .pt file. `Detector.load` explains the options."""
-        loaded = load_weights(model, weights, names=names, size=size)
+        """From a cfg and its weights, or a .pt or .onnx file. See `Detector.load`."""
         return cls(
-            replace(loaded, disposable=True),
+            load_model(model, weights, names, size),
             levels=levels,
             device=device,
             precision=precision,
@@ -83,10 +86,22 @@ class Classifier(Predictor):
 
     def __call__(self, image: Picture, top: int = 5, *, rgb: bool = False) -> list[Guess]:
         """The `top` likeliest classes, best first. An array is BGR, unless `rgb` is set."""
-        batch, _ = self.prepare([self.read(image, rgb)])
-        (output,) = self.engine(batch)
-        scores, class_ids = output.flatten().topk(min(top, self.graph.classes))
+        (chances,) = self._run([self.read(image, rgb)])
+        scores, class_ids = chances.topk(min(top, self.graph.classes))
         return [
             Guess(self.names[class_id], score, class_id)
             for score, class_id in zip(scores.tolist(), class_ids.tolist(), strict=True)
         ]
+
+    def chances(self, images: Iterable[Picture]) -> Iterator[np.ndarray]:
+        """For each of many images, every class's chance."""
+        for batch in batched(ahead(self.read, images), self.engine.batch):
+            yield from self._run(batch).float().cpu().numpy()
+
+    def _run(self, images: Sequence[np.ndarray]) -> Tensor:
+        if isinstance(self.engine, OnnxEngine) and self.engine.model.is_end_to_end:
+            each = [self.engine.run_whole(swap_red_and_blue(pixels), {}) for pixels in images]
+            return torch.stack([scores for (scores,) in each])
+        batch, _ = self.prepare(images)
+        (output,) = self.engine(batch)
+        return output.flatten(1)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 
-from pydarknet.errors import DarknetError
+from pydarknet.errors import DarknetError, import_extra
 from pydarknet.media import drawing, saving
 from pydarknet.media.images import Picture, to_pixels
 from pydarknet.model.layers import Size
@@ -20,7 +20,7 @@ _NOTEBOOK_SIDE = 1280
 
 
 class Detection(NamedTuple):
-    """One box with one class. A list of these makes a data frame."""
+    """One box with one class."""
 
     name: str
     score: float
@@ -103,6 +103,30 @@ class Detections:
         if self.image is None:
             raise DarknetError("These detections have no image. Give one to `draw`.")
         return to_pixels(self.image, levels=self.levels)
+
+    def crops(self) -> list[np.ndarray]:
+        """Each box's pixels, in BGR. A box that lies outside the image gives an empty array."""
+        if not len(self):
+            return []
+        pixels = self.pixels()
+        boxes = self.clipped().boxes
+        windows = np.hstack([np.floor(boxes[:, :2]), np.ceil(boxes[:, 2:])]).astype(int)
+        return [pixels[top:bottom, left:right].copy() for left, top, right, bottom in windows]
+
+    def as_columns(self) -> dict[str, Any]:
+        """For a data frame, as in `pandas.DataFrame(found.as_columns())`."""
+        edges = dict(zip(("left", "top", "right", "bottom"), self.boxes.T, strict=True))
+        return {"name": self.names, "class_id": self.class_ids, "score": self.scores, **edges}
+
+    def to_supervision(self) -> Any:
+        """As `supervision.Detections`, for its trackers, zones and annotators."""
+        supervision = import_extra("supervision", "supervision")
+        return supervision.Detections(
+            xyxy=self.boxes.copy(),
+            confidence=self.scores.copy(),
+            class_id=self.class_ids.copy(),
+            data={"class_name": np.array(self.names, str)},
+        )
 
     def draw(
         self,

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any, cast, overload
@@ -15,20 +14,21 @@ from pydarknet.inference import inputs, tiling
 from pydarknet.inference.criteria import Classes, Criteria, class_numbers
 from pydarknet.inference.detections import Detections
 from pydarknet.inference.inputs import Input
-from pydarknet.inference.predictor import Predictor
+from pydarknet.inference.predictor import Model, Predictor, load_model
 from pydarknet.inference.search import search_for
 from pydarknet.media.images import Picture
 from pydarknet.media.sources import Sources, expand
 from pydarknet.media.video import Video
 from pydarknet.model.graph import SizeLike
+from pydarknet.model.layers.heads import NMS, THRESH
 from pydarknet.model.levels import LevelsLike
-from pydarknet.model.weights import Weights
-from pydarknet.network import Network
+from pydarknet.ops.resize import Fit
 from pydarknet.runtime.devices import Device
+from pydarknet.runtime.onnx_runtime import OnnxModel
 from pydarknet.util import machine
 from pydarknet.util.files import PathLike
 from pydarknet.util.iterables import ahead, batched
-from pydarknet.zoo.loading import Names, load_weights
+from pydarknet.zoo.loading import Names
 
 OnError = Callable[[DarknetError], None]
 Pending = Callable[[], list[Detections]]
@@ -42,10 +42,10 @@ class Detector(Predictor):
 
     def __init__(
         self,
-        model: Weights | Network,
+        model: Model,
         *,
-        thresh: float = 0.25,
-        nms: float = 0.45,
+        thresh: float | None = None,
+        nms: float | None = None,
         classes: Classes | None = None,
         tile: SizeLike | bool | None = None,
         letterbox: bool | None = None,
@@ -59,9 +59,10 @@ class Detector(Predictor):
         graph = model.graph
         if not graph.heads:
             raise DarknetError(f"{graph.origin} is a classifier. Use `pydarknet classify`.")
-        Criteria(thresh, nms)  # Refuses bad values before the slow part.
-        self.thresh = thresh
-        self.nms = nms
+        usual = model.limits if isinstance(model, OnnxModel) else {}
+        self.thresh = usual.get("thresh", THRESH) if thresh is None else thresh
+        self.nms = usual.get("nms", NMS) if nms is None else nms
+        Criteria(self.thresh, self.nms)  # Refuses bad values before the slow part.
         self.tile = tiling.tile_size(tile, graph.size)
         super().__init__(
             model,
@@ -84,8 +85,8 @@ class Detector(Predictor):
         *,
         names: Names | None = None,
         size: SizeLike | None = None,
-        thresh: float = 0.25,
-        nms: float = 0.45,
+        thresh: float | None = None,
+        nms: float | None = None,
         classes: Classes | None = None,
         tile: SizeLike | bool | None = None,
         letterbox: bool | None = None,
@@ -96,15 +97,15 @@ class Detector(Predictor):
         compile: bool = False,
         brief: bool = False,
     ) -> "Detector":
-        """From a cfg and its weights, a .pt file or a catalogue name.
+        """From a cfg and its weights, a .pt file, one of our .onnx files or a catalogue name.
 
         Args:
-            model: A cfg, a .pt file or a catalogue name.
+            model: A cfg, a .pt or .onnx file, or a catalogue name.
             weights: The cfg's weights.
             names: The class names, or a file of them.
             size: The network's input size, in place of the cfg's.
-            thresh: The score that a box must pass.
-            nms: The overlap above which the lower of two boxes of a class goes.
+            thresh: The score that a box must pass. The default is 0.25.
+            nms: The overlap above which the lower of two boxes of a class goes: 0.45.
             classes: The names or numbers to keep.
             tile: Also search overlapping tiles of this size. True is the network's size.
             letterbox: Keep the aspect ratio, or stretch. The default is the cfg's `letter_box`.
@@ -115,9 +116,8 @@ class Detector(Predictor):
             compile: Spend time once, to run faster.
             brief: Start sooner and run slower, for a few images.
         """
-        loaded = load_weights(model, weights, names=names, size=size)
         return cls(
-            replace(loaded, disposable=True),
+            load_model(model, weights, names, size),
             thresh=thresh,
             nms=nms,
             classes=classes,
@@ -231,6 +231,21 @@ class Detector(Predictor):
             distance_power=self.graph.heads[-1].distance_power,
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"classes": self.classes}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.classes = state["classes"]
+
+    def _current_options(self) -> dict[str, Any]:
+        return super()._current_options() | {
+            "thresh": self.thresh,
+            "nms": self.nms,
+            "tile": self.tile,
+            "letterbox": self._fit == Fit.letterbox,
+        }
+
     def _ahead(self, read: Callable[[Any], Any], images: Iterable[Any]) -> Iterator[Any]:
         """A GPU needs every core to decode for it."""
         return ahead(read, images, depth=max(4, machine.cores()) if self.search.overlaps else 4)
@@ -290,7 +305,7 @@ class Detector(Predictor):
 
     def _start_views(self, views: Sequence[np.ndarray], criteria: Criteria, slots: int) -> Pending:
         fits = [self.fit(pixels) for pixels in views]
-        wait = self.search.start(views, fits, criteria.thresh, slots)
+        wait = self.search.start(views, fits, criteria, slots)
         return lambda: criteria.select(wait(), fits, self.names)
 
     def _with_tiles(self, whole: Detections, pixels: np.ndarray, criteria: Criteria) -> Detections:

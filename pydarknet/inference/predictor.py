@@ -2,9 +2,11 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -12,7 +14,8 @@ from torch import Tensor
 from pydarknet.errors import DarknetError
 from pydarknet.media import images, sources
 from pydarknet.media.images import Picture, size_of
-from pydarknet.model.graph import Graph
+from pydarknet.model.formats.onnx_metadata import is_onnx
+from pydarknet.model.graph import Graph, SizeLike
 from pydarknet.model.layers import Size
 from pydarknet.model.levels import LevelsLike, parse_levels
 from pydarknet.model.weights import Weights
@@ -21,18 +24,25 @@ from pydarknet.ops.resize import Fit, network_input
 from pydarknet.runtime import devices
 from pydarknet.runtime.cpu.int8 import measure_ranges
 from pydarknet.runtime.engine import Engine
+from pydarknet.runtime.onnx_runtime import OnnxEngine, OnnxModel
+from pydarknet.util import files
+from pydarknet.zoo.loading import Names, load_weights
 
 log = logging.getLogger(__name__)
+Model = Weights | Network | OnnxModel
 _MOST_CALIBRATION_IMAGES = 200
 """More would only widen the ranges to their outliers."""
 
 
 class Predictor:
-    """A network on the fast path, with the way that it takes images."""
+    """A network on the fast path, with the way that it takes images.
+
+    A pickle or a deep copy holds the weights and the options, and sets up its own fast path.
+    """
 
     def __init__(
         self,
-        model: Weights | Network,
+        model: Model,
         *,
         letterbox: bool | None,
         levels: LevelsLike | None,
@@ -42,17 +52,51 @@ class Predictor:
         compile: bool,
         brief: bool,
     ) -> None:
-        weights = model.weights() if isinstance(model, Network) else model
-        self.graph = weights.graph
-        self.names = weights.class_names
+        source = model.weights() if isinstance(model, Network) else model
+        self.graph = source.graph
+        self.names = source.class_names
         self.levels = self.graph.net.levels if levels is None else parse_levels(levels)
         self._fit = fitting(self.graph, letterbox)
+        self._options: dict[str, Any] = {
+            "device": device,
+            "precision": precision,
+            "compile": compile,
+            "brief": brief,
+        }
+        self.engine: Engine | OnnxEngine
+        if isinstance(source, OnnxModel):
+            if precision != "fp32" or calibration is not None or compile:
+                raise DarknetError(
+                    f"{self.graph.origin} has the precision that it was exported with, and takes "
+                    "no --precision, --calibration or --compile."
+                )
+            if source.is_end_to_end and self._fit != fitting(self.graph):
+                raise DarknetError(f"{self.graph.origin} holds its own resize. Convert it again.")
+            self._source: Weights | OnnxModel = source
+            self.engine = OnnxEngine(source, device, brief)
+            return
+
         devices.float_type(precision, devices.choose_device(device))  # Refuses before calibrating.
         if calibration is not None:
             if precision != "int8":
                 raise DarknetError("Calibration is for the precision int8.")
-            weights = calibrated(weights, calibration, letterbox, levels)
-        self.engine = Engine(weights, device, precision, compile=compile, brief=brief)
+            source = calibrated(source, calibration, letterbox, levels)
+        if source.reread is None:
+            source = source.copy()  # The caller's may change.
+        elif not brief:
+            source = replace(source, reread=None)
+        self._source = source
+        self.engine = Engine(source, device, precision, compile=compile, brief=brief)
+
+    def __getstate__(self) -> dict[str, Any]:
+        source = self._source
+        if isinstance(source, Weights) and source.reread:  # The engine has freed its tensors.
+            source = replace(source, tensors=source.reread().tensors, reread=None)
+        return {"model": source, "names": self.names, "options": self._current_options()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        type(self).__init__(self, state["model"], **state["options"])
+        self.names = state["names"]
 
     def read(self, image: Picture, rgb: bool = False) -> np.ndarray:
         """Any image as pixels with the network's channels."""
@@ -65,7 +109,45 @@ class Predictor:
     def prepare(self, batch: Sequence[np.ndarray]) -> tuple[Tensor, list[Fit]]:
         """The network's input, on the host."""
         fits = [self.fit(pixels) for pixels in batch]
-        return self.engine.backend.resize(batch, fits), fits
+        with self.engine.backend.running():
+            return self.engine.backend.resize(batch, fits), fits
+
+    def _current_options(self) -> dict[str, Any]:
+        return self._options | {"levels": self.levels}
+
+
+def load_model(
+    model: files.PathLike,
+    weights: files.PathLike | None = None,
+    names: Names | None = None,
+    size: SizeLike | None = None,
+) -> Weights | OnnxModel:
+    """Read a MODEL for one predictor, which may use it up."""
+    if is_onnx(model) and weights is None:
+        return OnnxModel.read(model, names, size)
+    reread = _Reread.of(model, weights)
+    return replace(load_weights(model, weights, names=names, size=size), reread=reread)
+
+
+@dataclass(frozen=True)
+class _Reread:
+    """Reads a model's files again, as long as they have not changed."""
+
+    paths: list[Any]
+    stamps: list[object]
+
+    @classmethod
+    def of(cls, *model: files.PathLike | None) -> "_Reread":
+        paths = [os.path.abspath(x) if x and os.path.isfile(x) else x for x in model]
+        return cls(paths, [x and files.stamp(x) for x in paths])
+
+    def __call__(self) -> Weights:
+        if self != self.of(*self.paths):
+            raise DarknetError(
+                f"{self.paths[1] or self.paths[0]} has changed, and a model that was loaded with "
+                "brief=True keeps no copy of its weights to pickle."
+            )
+        return load_weights(*self.paths)
 
 
 def fitting(graph: Graph, letterbox: bool | None = None) -> Callable[[Size, Size], Fit]:
@@ -84,7 +166,17 @@ def calibrated(
     levels: LevelsLike | None = None,
 ) -> Weights:
     """With the ranges that int8 needs, from typical images."""
-    graph = weights.graph
+    batches = calibration_batches(weights.graph, source, letterbox, levels)
+    return replace(weights, ranges=measure_ranges(Network(weights).eval(), batches))
+
+
+def calibration_batches(
+    graph: Graph,
+    source: sources.Sources,
+    letterbox: bool | None = None,
+    levels: LevelsLike | None = None,
+) -> Iterator[Tensor]:
+    """The network's input for each of some typical images."""
     found = sources.expand(source)
     paths = [path for path in found if isinstance(path, Path)]
     if not paths or len(paths) < len(found):
@@ -98,4 +190,4 @@ def calibrated(
         pixels = images.read(path, graph.image.channels, black_and_white)
         return network_input([pixels], [fit(size_of(pixels), graph.size)])
 
-    return replace(weights, ranges=measure_ranges(Network(weights).eval(), map(batch_of, paths)))
+    return map(batch_of, paths)

@@ -7,21 +7,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pydarknet.inference.criteria import Criteria
+from pydarknet.media.images import swap_red_and_blue
+from pydarknet.ops.boxes import scale_of, to_centred
 from pydarknet.ops.decode import Candidates, Decoder, shortlisted
-from pydarknet.ops.resize import Fit, Parcel
+from pydarknet.ops.resize import Fit, Parcel, on_canvas
 from pydarknet.runtime.backend import Program
 from pydarknet.runtime.engine import Engine
+from pydarknet.runtime.onnx_runtime import OnnxEngine
 from pydarknet.util.iterables import next_power_of_two
 
 _FIRST_LENGTH = 256
 _MOST_PROGRAMS = 8
 
 
-class HostSearch:
-    """On a CPU, values cost nothing to look at, so only the rows that pass are decoded."""
+class Search:
+    """One way to run an engine."""
 
     overlaps = False
     """Whether a batch that has been started goes on while its caller does other work."""
+
+    def start(
+        self, images: Sequence[np.ndarray], fits: Sequence[Fit], criteria: Criteria, slots: int
+    ) -> Callable[[], Candidates]:
+        """Begin on a batch, which may be padded to `slots`. Returns what waits for the result."""
+        raise NotImplementedError
+
+
+class HostSearch(Search):
+    """On a CPU, values cost nothing to look at, so only the rows that pass are decoded."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
@@ -29,12 +43,11 @@ class HostSearch:
             self.decoder = Decoder(engine.graph).to(engine.device)
 
     def start(
-        self, images: Sequence[np.ndarray], fits: Sequence[Fit], thresh: float, slots: int
+        self, images: Sequence[np.ndarray], fits: Sequence[Fit], criteria: Criteria, slots: int
     ) -> Callable[[], Candidates]:
-        """Begin on a batch, which may be padded to `slots`. Returns what waits for the result."""
         with self.engine.backend.running():
             maps = self.engine.forward(self.engine.backend.resize(images, fits))
-            candidates = self.decoder.candidates(maps, self.engine.graph.size, thresh)
+            candidates = self.decoder.candidates(maps, self.engine.graph.size, criteria.thresh)
         return lambda: candidates
 
 
@@ -51,8 +64,9 @@ class DeviceSearch(HostSearch):
         self._program = functools.lru_cache(_MOST_PROGRAMS)(self._make_program)
 
     def start(
-        self, images: Sequence[np.ndarray], fits: Sequence[Fit], thresh: float, slots: int
+        self, images: Sequence[np.ndarray], fits: Sequence[Fit], criteria: Criteria, slots: int
     ) -> Callable[[], Candidates]:
+        thresh = criteria.thresh
         backend = self.engine.backend
         slots = next_power_of_two(slots) if backend.pads_batches else len(images)
         parcel = Parcel(slots, self.engine.graph.image)
@@ -85,6 +99,42 @@ class DeviceSearch(HostSearch):
         return bool(is_full) and shortlist.shape[1] < self._predictions
 
 
-def search_for(engine: Engine) -> HostSearch:
+class OnnxSearch(Search):
+    """A plain ONNX file decodes every prediction itself."""
+
+    def __init__(self, engine: OnnxEngine) -> None:
+        self.engine = engine
+
+    def start(
+        self, images: Sequence[np.ndarray], fits: Sequence[Fit], criteria: Criteria, slots: int
+    ) -> Callable[[], Candidates]:
+        with self.engine.backend.running():
+            boxes, scores = self.engine(self.engine.backend.resize(images, fits))
+            numbers, rows = (scores.amax(2) > criteria.thresh).nonzero(as_tuple=True)
+            likely = boxes[numbers, rows], scores[numbers, rows]
+            candidates = Candidates.passing(numbers, *likely, criteria.thresh)
+        return lambda: candidates
+
+
+class EndToEndSearch(OnnxSearch):
+    """The file has done everything. Its boxes go back on the canvas, where NMS keeps them all."""
+
+    def start(
+        self, images: Sequence[np.ndarray], fits: Sequence[Fit], criteria: Criteria, slots: int
+    ) -> Callable[[], Candidates]:
+        limits = {"thresh": criteria.thresh, "nms": criteria.nms}
+        each = []
+        for number, (pixels, fit) in enumerate(zip(images, fits, strict=True)):
+            corners, scores, classes = self.engine.run_whole(swap_red_and_blue(pixels), limits)
+            relative = to_centred(corners / torch.from_numpy(scale_of(fit.source)))
+            numbers = torch.full_like(classes, number)
+            each.append((numbers, on_canvas(relative, fit), scores, classes, classes + scores))
+        candidates = Candidates(*map(torch.cat, zip(*each, strict=True)))
+        return lambda: candidates
+
+
+def search_for(engine: Engine | OnnxEngine) -> Search:
     """The search that suits an engine."""
+    if isinstance(engine, OnnxEngine):
+        return EndToEndSearch(engine) if engine.model.is_end_to_end else OnnxSearch(engine)
     return HostSearch(engine) if engine.device == torch.device("cpu") else DeviceSearch(engine)

@@ -4,17 +4,20 @@ import logging
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from pydarknet.inference.classifier import Classifier
 from pydarknet.inference.detector import Detector
 from pydarknet.inference.predictor import calibrated
-from pydarknet.media.images import to_pixels
+from pydarknet.inference.search import HostSearch
+from pydarknet.model.levels import Levels
 from pydarknet.model.weights import Weights
 from pydarknet.ops.decode import Decoder
 from pydarknet.runtime.devices import PRECISIONS, Device, choose_device, why_unavailable
+from pydarknet.runtime.onnx_runtime import OnnxModel
 from pydarknet.util import files
 
 log = logging.getLogger(__name__)
@@ -22,7 +25,7 @@ _WARM_UP_RUNS = 2
 
 
 class Timing(NamedTuple):
-    """Median milliseconds per image. A GPU runs its stages as one, so it has only a total."""
+    """Median milliseconds per image. Only a detector on our own CPU path has stages."""
 
     precision: str
     stages: list[float]
@@ -31,8 +34,9 @@ class Timing(NamedTuple):
 
 
 def time_precisions(
-    weights: Weights,
+    model: Weights | OnnxModel,
     *,
+    levels: Levels | None,
     image: files.PathLike | None,
     device: Device,
     calibration: files.PathLike | None,
@@ -42,23 +46,36 @@ def time_precisions(
 ) -> Iterator[Timing]:
     """Time detection in each precision that this machine has, on an image or on noise."""
     noise = np.random.default_rng(0).integers(0, 256, (720, 1280, 3), np.uint8)
-    graph = weights.graph
-    images = [to_pixels(image or noise, graph.image.channels, levels=graph.net.levels)] * batch
-    device = choose_device(device)
-    log.info(f"On {device} with {torch.get_num_threads()} threads, in batches of {batch}.")
+    log.info(f"With {torch.get_num_threads()} threads, in batches of {batch}.")
+    kind = Detector if model.graph.heads else Classifier
+    for name, source, options in _variants(model, device, calibration):
+        predictor = kind(source, levels=levels, device=device, compile=compile, **options)
+        images = [predictor.read(image or noise)] * batch
+        has_stages = isinstance(predictor, Detector) and type(predictor.search) is HostSearch
+        run = _in_stages if has_stages else _as_one
+        times = [ms / batch for ms in _medians(run, predictor, images, runs)]
+        yield Timing(name, times if has_stages else [], sum(times))
+
+
+def _variants(
+    model: Weights | OnnxModel, device: Device, calibration: files.PathLike | None
+) -> Iterator[tuple[str, Weights | OnnxModel, dict[str, Any]]]:
+    """A name, a model and its options, for each row of the table."""
+    if isinstance(model, OnnxModel):
+        yield "ONNX", model, {"calibration": calibration}
+        return
+    chosen = choose_device(device)
+    log.info(f"On {chosen}.")
     if calibration:
-        weights = calibrated(weights, calibration)
+        model = calibrated(model, calibration)
     for precision in PRECISIONS:
-        reason = why_unavailable(precision, device)
-        if precision == "int8" and not (reason or weights.ranges):
+        reason = why_unavailable(precision, chosen)
+        if precision == "int8" and not (reason or model.ranges):
             reason = "it needs --calibration"
         if reason:
             log.info(f"No {precision}: {reason}.")
-            continue
-        detector = Detector(weights, device=device, precision=precision, compile=compile)
-        run = _in_stages if device.type == "cpu" else _as_one
-        times = [ms / batch for ms in _medians(run, detector, images, runs)]
-        yield Timing(precision, times if len(times) > 1 else [], sum(times))
+        else:
+            yield precision, model, {"precision": precision}
 
 
 def _in_stages(detector: Detector, images: list[np.ndarray]) -> Iterator[None]:
@@ -74,20 +91,23 @@ def _in_stages(detector: Detector, images: list[np.ndarray]) -> Iterator[None]:
     yield
 
 
-def _as_one(detector: Detector, images: list[np.ndarray]) -> Iterator[None]:
+def _as_one(predictor: Detector | Classifier, images: list[np.ndarray]) -> Iterator[None]:
     yield
-    detector(images if len(images) > 1 else images[0])
+    if isinstance(predictor, Classifier):
+        list(predictor.chances(images))
+    else:
+        predictor(images if len(images) > 1 else images[0])
     yield
 
 
 def _medians(
-    run: Callable[[Detector, list[np.ndarray]], Iterator[None]],
-    detector: Detector,
+    run: Callable[[Any, list[np.ndarray]], Iterator[None]],
+    predictor: Detector | Classifier,
     images: list[np.ndarray],
     runs: int,
 ) -> list[float]:
     laps = []
     for _ in range(_WARM_UP_RUNS + runs):
-        moments = [time.perf_counter() for _ in run(detector, images)]
+        moments = [time.perf_counter() for _ in run(predictor, images)]
         laps.append(1000 * np.diff(moments))
     return [statistics.median(stage) for stage in zip(*laps[_WARM_UP_RUNS:], strict=True)]

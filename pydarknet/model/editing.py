@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pydarknet.errors import DarknetError
 from pydarknet.model.cfg import NET
 from pydarknet.model.graph import Anchors, Graph, by_area, finest_first
+from pydarknet.model.layers.classification import Connected
 from pydarknet.model.layers.heads import Head, MaskedHead
 from pydarknet.model.levels import LevelsLike, parse_levels
 
@@ -18,8 +19,12 @@ def _heads(graph: Graph) -> list[Head]:
 
 def with_classes(graph: Graph, classes: int) -> Graph:
     """Set the number of classes, with the filters that it needs."""
+    if not graph.heads:
+        layer = graph.class_layer()
+        key = "output" if isinstance(layer, Connected) else "filters"
+        return graph.edited({layer.index: {key: classes}})
     changes: dict[int, dict[str, object]] = {}
-    for head in _heads(graph):
+    for head in graph.heads:
         changes[head.index] = {"classes": classes}
         if isinstance(head, MaskedHead) and head.counters_per_class and classes != head.classes:
             changes[head.index]["counters_per_class"] = [1] * classes
@@ -33,6 +38,26 @@ def with_levels(graph: Graph, levels: LevelsLike | None) -> Graph:
     if levels is None:
         return graph
     return graph.edited({NET: {"levels": parse_levels(levels)}})
+
+
+def with_augmentation(graph: Graph, strength: float) -> Graph:
+    """Narrow the ranges of colour and geometry: 1 leaves the cfg's, and 0 leaves none."""
+    net = graph.net
+    least_crop, most_crop = (net.min_crop or net.width), (net.max_crop or 2 * net.width)
+    changes: dict[int, dict[str, object]] = {
+        NET: {
+            "hue": net.hue * strength,
+            "saturation": net.saturation**strength,
+            "exposure": net.exposure**strength,
+            "angle": net.angle * strength,
+            "aspect": net.aspect**strength,
+            "min_crop": net.width + (least_crop - net.width) * strength,
+            "max_crop": net.width + (most_crop - net.width) * strength,
+        }
+    }
+    for head in graph.heads:
+        changes[head.index] = {"jitter": head.jitter * strength, "resize": head.resize**strength}
+    return graph.edited(changes)
 
 
 def deal_anchors(total: int, heads: int, counts: Sequence[int] | None = None) -> list[list[int]]:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pydarknet.errors import DarknetError, suggest
 from pydarknet.model.cfg import NET, Cfg, Changes, Section
 from pydarknet.model.layers import SECTIONS, UNSUPPORTED, Layer, Net, Shape, Size, SizeError, Stored
-from pydarknet.model.layers.classification import Cost
+from pydarknet.model.layers.classification import Connected, Cost
 from pydarknet.model.layers.convolution import Convolutional
 from pydarknet.model.layers.heads import Head
 from pydarknet.util import limits
@@ -137,6 +137,15 @@ class Graph:
         if not isinstance(layer, Convolutional) or head.index == 0:
             raise head.error(f"[{head.kind}] must follow a convolution for its size to change.")
         return layer
+
+    def class_layer(self) -> Convolutional | Connected:
+        """The layer of a classifier that has one output for each class."""
+        last = next((layer for layer in reversed(self.layers) if layer.stored()), None)
+        if not isinstance(last, Convolutional | Connected) or last.shape.channels != self.classes:
+            raise DarknetError(
+                f"{self.origin} has no detection head, nor a last layer with an output per class."
+            )
+        return last
 
     def anchor_scale(self, head: Head) -> tuple[float, float]:
         """Network pixels per unit of a head's anchors, across and down."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -33,8 +34,8 @@ class Weights:
     """The calibration for int8."""
     training: dict[str, Any] | None = None
     """In a checkpoint: what resuming needs besides the tensors."""
-    disposable: bool = False
-    """Nobody else holds these, so the fast path may free each tensor once it has packed it."""
+    reread: Callable[[], Weights] | None = None
+    """If set, nobody else holds these, so the fast path may free each tensor once it is packed."""
 
     @property
     def layers_held(self) -> int:

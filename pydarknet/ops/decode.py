@@ -103,7 +103,10 @@ class HeadDecoder(nn.Module):
 
 
 class Decoder(nn.Module):
-    """All of a graph's heads, pooled in order. `size` is always that of the network's input."""
+    """From a network's raw heads to boxes and scores, before any threshold or NMS.
+
+    Heads are pooled in order. `size` is always the width and height of the network's input.
+    """
 
     def __init__(self, graph: Graph) -> None:
         super().__init__()

@@ -91,6 +91,12 @@ def restore(boxes: Tensor, images: Tensor, fits: Sequence[Fit]) -> Tensor:
     return torch.cat([centres, boxes[:, 2:] * zoom], 1)
 
 
+def on_canvas(boxes: Tensor, fit: Fit) -> Tensor:
+    """The reverse of `restore`, for one image."""
+    zoom = boxes.new_tensor(fit.zoom)
+    return torch.cat([(boxes[:, :2] - 0.5) / zoom + 0.5, boxes[:, 2:] / zoom], 1)
+
+
 class Parcel(NamedTuple):
     """The layout of a batch as one run of bytes, so that it goes to a device in one copy.
 

@@ -12,7 +12,7 @@ from pydarknet.model.graph import Graph
 from pydarknet.model.layers import Layer
 from pydarknet.model.layers.convolution import Convolutional
 from pydarknet.ops.resize import Fit, network_input
-from pydarknet.runtime import devices
+from pydarknet.runtime import devices, forking
 from pydarknet.runtime.portable import FoldedConv, PortableConv
 
 Function = Callable[[Tensor], list[Tensor]]
@@ -35,6 +35,7 @@ class Backend:
     pins_memory = False
 
     def __init__(self, graph: Graph, device: torch.device, compile: bool = False) -> None:
+        forking.claim(device)
         self.graph = graph
         self.device = device
         self.compile = compile
@@ -86,6 +87,7 @@ class Backend:
     @contextmanager
     def exclusive(self) -> Iterator[None]:
         """Around any use of the device."""
+        forking.claim(self.device)
         with ExitStack() as stack:
             if self.device.type == "mps":
                 stack.enter_context(_MPS_LOCK)

@@ -3,6 +3,7 @@
 import torch
 
 from pydarknet.errors import DarknetError
+from pydarknet.runtime import forking
 from pydarknet.runtime.cpu import onednn
 from pydarknet.util import machine
 
@@ -21,6 +22,8 @@ def choose_device(device: Device = None) -> torch.device:
         raise DarknetError(f"A device is cpu, mps, cuda or cuda:N, not {device}.")
     if int(number or 0) >= _count(kind):
         raise DarknetError(f"This machine, or this build of torch, has no device {device}.")
+    if kind != "cpu":
+        forking.refuse_lost_gpu()
     if kind != "cuda":
         return torch.device(kind)
     # Without a number, it would mean another GPU on another thread.

@@ -64,7 +64,7 @@ class Engine:
     def _rewrite(self, weights: Weights, wanted: Sequence[int]) -> ModuleGraph:
         layers = self.graph.layers
         sources, results = rewire(self.graph, wanted)
-        tensors = weights.tensors if weights.disposable else dict(weights.tensors)
+        tensors = weights.tensors if weights.reread else dict(weights.tensors)
         shared = {layer.owner for layer in layers}
         blocks = []
         for layer in layers:

@@ -18,7 +18,7 @@ from pydarknet.model.graph import Graph
 from pydarknet.model.weights import Weights
 from pydarknet.training.backup import Backup, run_name
 from pydarknet.training.history import History
-from pydarknet.training.recipe import Overrides, effective_graph
+from pydarknet.training.overrides import Overrides, effective_graph
 from pydarknet.util import files
 from pydarknet.util.background import Background
 from pydarknet.zoo.loading import require_file
@@ -34,7 +34,8 @@ class RunState:
 
     overrides: Overrides = field(default_factory=Overrides)
     iteration: int = 0
-    best: float | None = None
+    best: dict[str, float] = field(default_factory=dict)
+    """The scores of the `_best` weights."""
     history: History = field(default_factory=History)
     step: dict[str, Any] | None = None
     """What `TrainStep` keeps between iterations: the optimiser's buffers and the loss scale."""
@@ -54,7 +55,7 @@ class RunState:
         assert self.step
         return {
             "iteration": self.iteration,
-            "best": self.best,
+            "best": self.best.get("map"),
             "overrides": asdict(self.overrides),
             "history": torch.tensor(self.history.rows, dtype=torch.float64),
             **self.step,

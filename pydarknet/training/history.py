@@ -4,18 +4,30 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pydarknet.util import writing
 
-_COLUMNS = ("iteration", "loss", "average_loss", "box", "objectness", "class", "rate", "map")
 _MOST_POINTS = 4000
+_LOSS_PARTS = {"box": "box", "objectness": "objectness", "classes": "class"}
+"""With their names in the table and the chart."""
+_SCORES = {
+    "map": "mAP50",
+    "ap": "AP over IoU 0.5 to 0.95",
+    "precision": "precision",
+    "recall": "recall",
+    "top1": "top-1",
+    "top5": "top-5",
+}
 
 
 class Row(NamedTuple):
-    """One iteration. A checkpoint stores these fields in this order."""
+    """One iteration. A checkpoint stores these fields in this order.
+
+    The scores are fractions, and NaN where they were not measured.
+    """
 
     iteration: float
     loss: float
@@ -25,6 +37,23 @@ class Row(NamedTuple):
     classes: float
     rate: float
     map: float = math.nan
+    """At IoU 0.5."""
+    ap: float = math.nan
+    """Over IoU 0.5 to 0.95."""
+    precision: float = math.nan
+    recall: float = math.nan
+    top1: float = math.nan
+    top5: float = math.nan
+
+    @property
+    def losses(self) -> dict[str, float]:
+        """The parts of the loss."""
+        return {name: getattr(self, key) for key, name in _LOSS_PARTS.items()}
+
+    @property
+    def scores(self) -> dict[str, float]:
+        """Those that were measured after this iteration."""
+        return {key: getattr(self, key) for key in _SCORES if not math.isnan(getattr(self, key))}
 
 
 @dataclass
@@ -49,41 +78,69 @@ class History:
         box, objectness, classes = parts
         self.rows.append(Row(iteration, loss, average, box, objectness, classes, rate))
 
-    def set_map(self, value: float) -> None:
+    def set_scores(self, scores: dict[str, float]) -> None:
         """Record the accuracy after the last iteration."""
-        self.rows[-1] = self.rows[-1]._replace(map=value)
+        self.rows[-1] = self.rows[-1]._replace(**scores)
+
+    def measurements_without_gain(self, score: str) -> int:
+        """How many have come since a score was at its highest."""
+        values = [value for row in self.rows if not math.isnan(value := getattr(row, score))]
+        return len(values) - 1 - values.index(max(values)) if values else 0
 
     def write_table(self, path: Path) -> None:
         """As CSV."""
-        lines = [",".join(_COLUMNS)]
+        lines = [",".join(_LOSS_PARTS.get(key, key) for key in Row._fields)]
         for iteration, *values in self.rows:
             cells = ["" if math.isnan(value) else f"{value:.6g}" for value in values]
             lines.append(",".join([f"{iteration:.0f}", *cells]))
         writing.write_text(path, "\n".join(lines) + "\n")
 
     def write_chart(self, paths: Sequence[Path], title: str, length: int) -> None:
-        """The loss and the mAP, over a run of `length` iterations."""
-        from pydarknet.util.charts import chart
+        """The loss above the scores, over a run of `length` iterations."""
+        from pydarknet.util.charts import panels
 
-        shown = Row(*np.transpose(self.rows[:: len(self.rows) // _MOST_POINTS + 1]))
-        measured = [row for row in self.rows if not math.isnan(row.map)]
-        with chart(paths[0], title) as axes:
-            axes.plot(shown.iteration, shown.loss, color="C0", alpha=0.25, linewidth=0.6)
-            axes.plot(shown.iteration, shown.average_loss, color="C0")
-            axes.set(xlabel="iteration", xlim=(0, length), yscale="log")
-            axes.yaxis.set_major_formatter("{x:g}")
-            axes.yaxis.set_minor_formatter(_label_twos_and_fives)
-            axes.set_ylabel("loss", color="C0")
-            axes.grid(alpha=0.3)
-            if measured:
-                percents = [100 * row.map for row in measured]
-                iterations = [row.iteration for row in measured]
-                right = axes.twinx()
-                right.plot(iterations, percents, "o-", color="C3", clip_on=False)
-                right.set_ylim(0, 100)
-                right.set_ylabel(f"mAP50 in %, best {max(percents):.1f}%", color="C3")
+        table = np.array(self.rows)
+        is_measured = not np.isnan(table[:, Row._fields.index("map") :]).all()
+        count = 2 if is_measured else 1
+        with panels(paths[0], title, count, (9, 2 + 3 * count)) as each:
+            _draw_losses(each[0], Row(*table[:: len(table) // _MOST_POINTS + 1].T))
+            if is_measured:
+                _draw_scores(each[1], Row(*table.T))
+            for axes in each:
+                axes.grid(alpha=0.3)
+                axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+            each[-1].set(xlabel="iteration", xlim=(0, length))
         for copy in paths[1:]:
             writing.write_bytes(copy, paths[0].read_bytes())
+
+
+def describe(scores: dict[str, float]) -> str:
+    """As in `mAP50 88.30%, ...`."""
+    return ", ".join(f"{_SCORES[key]} {value:.2%}" for key, value in scores.items())
+
+
+def _draw_losses(axes: Any, columns: Any) -> None:
+    axes.plot(columns.iteration, columns.loss, color="black", alpha=0.2, linewidth=0.6)
+    axes.plot(columns.iteration, columns.average_loss, color="black", label="loss", zorder=3)
+    parts = {name: values for name, values in columns.losses.items() if values.any()}
+    if len(parts) > 1:
+        for name, values in parts.items():
+            shown = np.ma.masked_less_equal(values, 0)
+            axes.plot(columns.iteration, shown, linewidth=0.7, label=name)
+    axes.set(ylabel="loss", yscale="log")
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter(_label_twos_and_fives)
+
+
+def _draw_scores(axes: Any, columns: Any) -> None:
+    for key, name in _SCORES.items():
+        percents = 100 * getattr(columns, key)
+        has_value = ~np.isnan(percents)
+        if has_value.any():
+            label = f"{name}, best {percents[has_value].max():.1f}%"
+            iterations = columns.iteration[has_value]
+            axes.plot(iterations, percents[has_value], "o-", label=label, clip_on=False)
+    axes.set(ylabel="% on the validation images", ylim=(0, 100))
 
 
 def _label_twos_and_fives(value: float, _: float) -> str:

@@ -2,12 +2,11 @@
 
 import itertools
 import logging
-import math
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from datetime import timedelta
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,18 +14,37 @@ import torch
 from pydarknet.data.loader import Batch, Batches, BatchRequest
 from pydarknet.data.samples import Sample
 from pydarknet.errors import DarknetError
-from pydarknet.evaluation.evaluate import detections
-from pydarknet.evaluation.tally import Tally
-from pydarknet.inference.detector import Detector
 from pydarknet.model.weights import Weights
+from pydarknet.network import Network
 from pydarknet.training.checkpoints import Checkpoints
-from pydarknet.training.schedule import Sizes, learning_rate
+from pydarknet.training.history import describe
+from pydarknet.training.monitor import Monitor
 from pydarknet.training.step import Diverged, TrainStep
-from pydarknet.util import interrupts, progress
+from pydarknet.training.validation import Scores, validate
+from pydarknet.util import interrupts
 
 log = logging.getLogger(__name__)
 _SECONDS_BETWEEN_SAVES = 600
-_SECONDS_BETWEEN_LINES = 30
+
+
+class Progress(NamedTuple):
+    """What `train` tells its callback after each iteration."""
+
+    iteration: int
+    iterations: int
+    """The length of the whole run."""
+    loss: float
+    average_loss: float
+    losses: dict[str, float]
+    """The `box`, `objectness` and `class` parts."""
+    rate: float
+    scores: Scores
+    """If it was just measured: `map`, `ap`, `precision` and `recall`, or `top1` and `top5`."""
+    network: Network
+    """The one in training, not a copy."""
+
+
+Callback = Callable[[Progress], object]
 
 
 @dataclass
@@ -41,27 +59,32 @@ class Loop:
     keep_every: int
     """Iterations between numbered checkpoints."""
     save_every: int
+    callback: Callback | None = None
 
     def __post_init__(self) -> None:
         self.network = self.step.network
+        self.recipe = self.step.recipe
         self.group = self.step.group
         self.net = self.network.graph.net
         self.state = self.checkpoints.state
+        self.is_paused = False
+        """Whether the callback has stopped the run before its end."""
+        self._monitor: Monitor | None = None
         self._saved_at = time.monotonic()
-        self._logged_at = time.monotonic()
 
     def run(self) -> None:
         """Train to the end. Any failure but divergence saves, and then stops."""
         try:
             if self.group.leads:
                 self._catch_up()
-            self._iterate()
+            if not self._agree(self._has_stalled):
+                self._iterate()
             self._finish_together()
         except Diverged as error:
             self.checkpoints.wait()
             last = self.checkpoints.backup.path("last")
             kept = f" The last good checkpoint is {last}." if last.exists() else ""
-            raise DarknetError(f"{error}{kept} Lower learning_rate, or raise burn_in.") from None
+            raise DarknetError(f"{error}{kept} {self.recipe.if_diverged}") from None
         except torch.OutOfMemoryError as error:
             self._rescue()
             raise DarknetError(
@@ -73,30 +96,37 @@ class Loop:
             raise
 
     def _iterate(self) -> None:
-        first = self.state.iteration
+        done = self.state.iteration
         length = self.net.max_batches
-        pin = self.group.device.type == "cuda"
-        with (
-            interrupts.deferred() as stop,
-            self.batches.loading(self._requests(), self.workers, pin) as loaded,
-            progress.bar(self.group.leads) as bar,
-        ):
-            task = bar.add_task("Starting", total=length, completed=first)
-            started = time.monotonic()
-            for n in range(first + 1, length + 1):
+        device = self.group.device
+        with ExitStack() as stack:
+            stop = stack.enter_context(interrupts.deferred())
+            loading = self.batches.loading(self._requests(), self.workers, device.type == "cuda")
+            loaded = stack.enter_context(loading)
+            if self.group.leads:
+                monitor = Monitor(self.recipe, done, device, self.step.is_compiled)
+                self._monitor = stack.enter_context(monitor)
+            for n in range(done + 1, length + 1):
                 # All are loaded first, so that a bad image leaves the last iteration's state whole.
                 batches = list(itertools.islice(loaded, len(self.step.slots)))
                 is_stopping = self._train(n, batches, stop.is_set())
-                if self.group.leads:
-                    loss = self.state.history.rows[-1].average_loss
-                    bar.update(task, completed=n, description=f"Loss {loss:.3f}")
-                    if bar.disable:
-                        self._log_line((time.monotonic() - started) / (n - first))
+                if self._monitor:
+                    self._monitor.iteration(self.state.history.rows[-1])
                     self._save_and_measure(is_stopping)
                 if is_stopping and n < length:
                     self._finish_together()
                     log.info(f"Stopped and saved after iteration {n}. Continue with --resume.")
                     raise KeyboardInterrupt
+                is_asked_to_stop = self.callback is not None and self._agree(self._call_back)
+                if n == length or (self._measures_now() and self._agree(self._has_stalled)):
+                    return
+                if is_asked_to_stop:
+                    self._pause()
+                    return
+
+    def _agree(self, decide: Callable[[], bool]) -> bool:
+        """The leader decides, and every process learns the answer."""
+        return bool(self.group.most(int(self.group.leads and decide())))
 
     def _finish_together(self) -> None:
         """If a process left early and failed, torchrun would kill the leader while it saves."""
@@ -107,28 +137,51 @@ class Loop:
         on_device = (batch.to(self.group.device) for batch in batches)
         outcome = self.step(n, on_device, wants_to_stop)
         self.state.iteration = n
-        self.state.history.add(n, outcome.parts, learning_rate(self.net, n))
+        self.state.history.add(n, outcome.parts, self.step.optimizer.rate(n))
         self.network.seen = n * self.net.batch
         return outcome.is_stopping
 
     def _requests(self) -> Iterator[BatchRequest]:
-        sizes = Sizes(self.network.graph, self.batches.seed)
-        numbers = range(self.state.iteration + 1, self.net.max_batches + 1)
-        return (BatchRequest(n, slots, sizes.at(n)) for n in numbers for slots in self.step.slots)
+        for n in range(self.state.iteration + 1, self.net.max_batches + 1):
+            size = self.recipe.sizes.at(n)
+            for slots in self.step.slots:
+                yield BatchRequest(n, slots, size, self.recipe.augmentation(n))
 
-    def _log_line(self, seconds_each: float) -> None:
-        n = self.state.iteration
-        length = self.net.max_batches
-        if n not in (1, length) and time.monotonic() - self._logged_at < _SECONDS_BETWEEN_LINES:
-            return
-        self._logged_at = time.monotonic()
+    def _call_back(self) -> bool:
+        assert self.callback
         row = self.state.history.rows[-1]
-        left = timedelta(seconds=round((length - n) * seconds_each))
-        log.info(
-            f"{n}/{length}: loss {row.loss:.3f} (box {row.box:.3f}, objectness "
-            f"{row.objectness:.3f}, class {row.classes:.3f}), average {row.average_loss:.3f}, "
-            f"rate {row.rate:.3g}, {self.net.batch / seconds_each:.1f} images/s, {left} left"
+        progress = Progress(
+            iteration=self.state.iteration,
+            iterations=self.net.max_batches,
+            loss=row.loss,
+            average_loss=row.average_loss,
+            losses=row.losses,
+            rate=row.rate,
+            scores=row.scores,
+            network=self.network,
         )
+        return bool(self.callback(progress))
+
+    def _pause(self) -> None:
+        self.is_paused = True
+        if self.group.leads:
+            self._save()
+            self.checkpoints.save_reports(self.net.max_batches)
+            log.info(f"The callback stopped the run after iteration {self.state.iteration}.")
+
+    def _has_stalled(self) -> bool:
+        """Whether the run's patience has run out. If it has, these are its final weights."""
+        patience = self.recipe.patience
+        if not patience or self.state.iteration == self.net.max_batches:
+            return False
+        if self.state.history.measurements_without_gain(self.recipe.merit) < patience:
+            return False
+        self._save(["final"])
+        log.info(
+            f"Stopping after iteration {self.state.iteration}: {patience} measurements brought no "
+            "gain. To go on, --resume with more --patience."
+        )
+        return True
 
     def _save_and_measure(self, is_stopping: bool) -> None:
         self.checkpoints.poll()
@@ -158,39 +211,33 @@ class Loop:
 
     def _measures_now(self) -> bool:
         n = self.state.iteration
-        period = max(100, 4 * len(self.batches.scenes.samples) // self.net.batch)
-        is_due = n == self.net.max_batches or (n % period == 0 and n >= self.net.burn_in)
+        images = len(self.batches.scenes.samples)
+        is_due = n == self.net.max_batches or self.recipe.measures(n, images)
         return is_due and len(self.validation) > 0
 
     def _measure(self, weights: Weights) -> None:
         state = self.state
-        accuracy = self._accuracy(weights)
-        state.history.set_map(accuracy)
-        if state.best is None or accuracy >= state.best:
-            state.best = accuracy
+        merit = self.recipe.merit
+        scores = validate(weights, self.validation, self.group.device)
+        state.history.set_scores(scores)
+        if self._monitor:
+            self._monitor.measurement(state.history.rows[-1])
+        if not state.best or scores[merit] >= state.best[merit]:
+            state.best = scores
             self.checkpoints.save_best(weights)
         if state.iteration == self.net.max_batches:
             self._save()  # No later checkpoint will record this.
-        log.info(
-            f"{state.iteration}/{self.net.max_batches}: mAP50 {accuracy:.2%}, best {state.best:.2%}"
-        )
-
-    def _accuracy(self, weights: Weights) -> float:
-        detector = Detector(weights, device=self.group.device, brief=True)
-        tally = Tally(detector.names)
-        results = detections(detector, self.validation, tally.thresh)
-        for found, sample in zip(results, self.validation, strict=True):
-            tally.add(found, sample.labels, sample.difficult, sample.crowds)
-        return tally.report().map
+        best = describe({merit: state.best[merit]})
+        log.info(f"{state.iteration}/{self.net.max_batches}: {describe(scores)}; best {best}")
 
     def _catch_up(self) -> None:
         """When continuing: the data may have changed, and a kill may have cut off the reports."""
         if not self.checkpoints.continued:
             return
         if self.validation and (best := self.checkpoints.best_weights(self.network.graph)):
-            self.state.best = self._accuracy(best)
+            self.state.best = validate(best, self.validation, self.group.device)
         rows = self.state.history.rows
-        if rows and math.isnan(rows[-1].map) and self._measures_now():
+        if rows and not rows[-1].scores and self._measures_now():
             self._measure(self.network.weights().copy())
         self.checkpoints.save_reports(self.net.max_batches)
 

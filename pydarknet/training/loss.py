@@ -1,4 +1,4 @@
-"""Darknet's deltas, which are negative gradients at the heads, presented as a loss."""
+"""Deltas, which are negative gradients at the heads, presented as a loss."""
 
 import functools
 from collections import defaultdict
@@ -11,78 +11,101 @@ from torch import Tensor, nn
 from pydarknet.errors import DarknetError
 from pydarknet.model.graph import Graph
 from pydarknet.model.layers import Size
-from pydarknet.model.layers.heads import Yolo
 from pydarknet.network import Network
-from pydarknet.training.yolo_delta import YoloDelta, shared_settings
+from pydarknet.training.deltas.base import Delta
+from pydarknet.training.deltas.classes import ClassLoss
+from pydarknet.training.deltas.gaussian import GaussianDelta
+from pydarknet.training.deltas.region import WARM_UP_IMAGES, RegionDelta
+from pydarknet.training.deltas.yolo import YoloDelta
 from pydarknet.util.iterables import next_power_of_two
 
-
-def trainable_heads(graph: Graph) -> list[Yolo]:
-    """The graph's heads, if all of them can be trained."""
-    if not graph.heads:
-        raise DarknetError(f"{graph.origin} is a classifier; only detectors can be trained.")
-    heads = []
-    for head in graph.heads:
-        if not isinstance(head, Yolo):
-            raise head.error(f"[{head.kind}] heads cannot be trained yet, only [yolo].")
-        if len(head.counters_per_class) not in (0, head.classes):
-            raise head.error(f"expected {head.classes} counters.", "counters_per_class")
-        heads.append(head)
-    return heads
+_DELTAS: dict[str, type[Delta]] = {
+    "yolo": YoloDelta,
+    "Gaussian_yolo": GaussianDelta,
+    "region": RegionDelta,
+}
 
 
 class Loss(nn.Module):
     """A scalar with Darknet's reported value, whose gradient at each head is -delta / len(head).
 
-    After a call, `box`, `objectness` and `classes` hold the parts that add up to it. With
+    It serves every kind of head, and classifiers. After a call, `box`, `objectness` and `classes`
+    hold the parts that add up to it. For `[region]`, it reads `network.seen` at each call. With
     `compile`, its arithmetic goes through `torch.compile`.
     """
 
     def __init__(self, network: Network | Graph, *, compile: bool = False) -> None:
         super().__init__()
         self.graph = network.graph if isinstance(network, Network) else network
-        heads = trainable_heads(self.graph)
+        # In a list, the network stays out of this module's parameters.
+        self._networks = [network] if isinstance(network, Network) else []
+        self._class_loss = None if self.graph.heads else ClassLoss(self.graph)
         alike = defaultdict(list)
-        for number, head in enumerate(heads):
-            alike[shared_settings(head)].append(number)
+        for number, head in enumerate(self.graph.heads):
+            kind = _DELTAS[head.kind]
+            alike[kind, kind.shared_settings(head)].append(number)
         self._groups = list(alike.values())
         """The heads that are taken at once, which is usually all of them."""
-        self._deltas = nn.ModuleList(YoloDelta([heads[n] for n in group]) for group in self._groups)
+        self._deltas = nn.ModuleList(
+            kind([self.graph.heads[number] for number in group])
+            for (kind, _), group in alike.items()
+        )
         self._compile = compile
         self._device = torch.device("cpu")
         self.box = self.objectness = self.classes = torch.zeros(())
 
+    def reweigh(self, box: float, objectness: float, classes: float) -> None:
+        """Scale the parts of the heads' deltas. `[region]` then skips its warm-up too."""
+        self._networks.clear()
+        for module in self._deltas:
+            assert isinstance(module, Delta)
+            module.reweigh(box, objectness, classes)
+
     def forward(self, heads: Sequence[Tensor], truth: Tensor, size: Size | None = None) -> Tensor:
         """Rows of `truth` are image, class, then x, y, w and h as fractions of the input.
 
-        `size` is the input's width and height. By default, it follows from the heads.
+        For a classifier, `truth` may be one class number per image. `size` is the input's width
+        and height. By default, it follows from the heads.
         """
         device = heads[0].device
         images = len(heads[0])
         if device != self._device:
             self._device = device
             self.to(device)
-        truth = self._checked(torch.as_tensor(truth), images).to(device, torch.float32)
+        truth = torch.as_tensor(truth)
+        if self._class_loss and truth.shape == (images,):
+            numbers = torch.arange(images, device=truth.device)
+            truth = F.pad(torch.stack([numbers, truth], 1).float(), (0, 4), value=1)
+        truth = self._checked(truth, images).to(device, torch.float32)
+        if self._class_loss:
+            cost, pull = self._class_loss(heads[0], truth)
+            parts = F.pad(cost[None], (2, 0))
+        else:
+            parts, pull = self._of_heads(heads, truth, size or self._input_size(heads))
+        self.box, self.objectness, self.classes = parts / images
+        return (parts.sum() - (pull - pull.detach())) / images
+
+    def _of_heads(
+        self, heads: Sequence[Tensor], truth: Tensor, size: Size
+    ) -> tuple[Tensor, Tensor]:
+        """The costs, as a mean over the heads, and a scalar whose gradient is the deltas."""
         if self._compile:  # Rows of no size count for nothing, and spare most recompiling.
             rows = next_power_of_two(max(len(truth), 32))
             truth = F.pad(truth, (0, 0, 0, rows - len(truth)))
-        size = size or self._input_size(heads)
-
+        compute = _compiled() if self._compile else Delta.forward
         costs = []
         pulls = []
         for group, module in zip(self._groups, self._deltas, strict=True):
-            assert isinstance(module, YoloDelta)
+            assert isinstance(module, Delta)
+            if isinstance(module, RegionDelta):
+                module.is_warming_up = any(x.seen < WARM_UP_IMAGES for x in self._networks)
             maps = [heads[number] for number in group]
-            compute = _compiled() if self._compile else YoloDelta.forward
             with torch.no_grad():
                 layout = module.layout(maps, size)
                 deltas, cost = compute(module, [x.detach().float() for x in maps], truth, layout)
             costs.append(cost)
             pulls += [(delta * x).sum() for delta, x in zip(deltas, maps, strict=True)]
-        parts = torch.stack(costs).sum(0) / (images * len(heads))
-        self.box, self.objectness, self.classes = parts
-        pull = torch.stack(pulls).sum() / -images
-        return parts.sum() + (pull - pull.detach())
+        return torch.stack(costs).sum(0) / len(heads), torch.stack(pulls).sum()
 
     def _input_size(self, heads: Sequence[Tensor]) -> Size:
         """From the finest head, and its stride at the cfg's size."""
@@ -109,4 +132,4 @@ class Loss(nn.Module):
 
 @functools.cache
 def _compiled() -> Callable[..., tuple[list[Tensor], Tensor]]:
-    return torch.compile(YoloDelta.forward)
+    return torch.compile(Delta.forward)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pydarknet.model.layers import Layer
 from pydarknet.model.layers.dropout import Dropout
 from pydarknet.model.weights import layer_of
 from pydarknet.network import Network
@@ -13,9 +14,12 @@ from pydarknet.training.schedule import learning_rate
 
 
 class Optimizer:
-    """Steps a network whose gradients are means over the batch. Iterations count from 1."""
+    """Steps a network whose gradients are means over the batch. Iterations count from 1.
 
-    def __init__(self, network: Network) -> None:
+    The first `freeze` layers keep all their values, their rolling statistics too.
+    """
+
+    def __init__(self, network: Network, freeze: int = 0) -> None:
         self._network = network
         self._net = network.graph.net
         self._layers = network.graph.layers
@@ -23,7 +27,7 @@ class Optimizer:
         self._owners = {key: self._layers[layer_of(key)] for key in self.parameters}
         self.torch_optimizer = self._make_torch_optimizer()
         stops = [layer.index for layer in self._layers if layer.stopbackward == 1]
-        self._rolling_below = max(stops, default=0)
+        self._rolling_below = max([freeze, *stops])
         """Layers before this one normalise with their rolling statistics."""
         fixed = [layer.index + 1 for layer in self._layers if layer.train_only_bn]
         self._fixed_below = max([self._rolling_below, *fixed])
@@ -33,13 +37,13 @@ class Optimizer:
         self._accumulated: dict[str, Tensor] = {}
         """Gradients of layers whose update is being held back."""
 
+    def rate(self, n: int) -> float:
+        """The learning rate of iteration n."""
+        return learning_rate(self._net, n)
+
     def begin(self, n: int) -> int:
         """Set modes and freeze layers for iteration n. Returns how many get no gradient."""
-        cuts = [
-            layer.index + 1
-            for layer in self._layers
-            if layer.stopbackward == 1 or n <= layer.stopbackward
-        ]
+        cuts = [layer.index + 1 for layer in self._layers if self._stops_backward(layer, n)]
         frozen = max([self._fixed_below, *cuts])
         if frozen != self._frozen or not self._network.training:
             self._frozen = frozen
@@ -63,7 +67,7 @@ class Optimizer:
         for key, parameter in self.parameters.items():
             parameter.grad = self._gradient(key, parameter, n)
         for group in self.torch_optimizer.param_groups:
-            group["lr"] = learning_rate(self._net, n) * group["share"]
+            group["lr"] = self.rate(n) * group["share"]
         self.torch_optimizer.step()
         self.torch_optimizer.zero_grad()
         self._move_average(n)
@@ -94,11 +98,17 @@ class Optimizer:
 
         for key, buffers in state["optimizer"].items():
             is_adams = "exp_avg" in buffers
-            if is_adams == self._net.adam:
+            if is_adams == isinstance(self.torch_optimizer, torch.optim.Adam):
                 restored = {name: placed(key, values) for name, values in buffers.items()}
                 self.torch_optimizer.state[self.parameters[key]] = restored
         self.average = {key: placed(key, values) for key, values in state["average"].items()}
         self._accumulated = {key: placed(key, values) for key, values in state["piles"].items()}
+
+    def _stops_backward(self, layer: Layer, n: int) -> bool:
+        return layer.stopbackward == 1 or n <= layer.stopbackward
+
+    def _is_held_back(self, layer: Layer, n: int) -> bool:
+        return n <= layer.dont_update or n < layer.burnin_update * self._net.burn_in
 
     def _make_torch_optimizer(self) -> torch.optim.Optimizer:
         net = self._net
@@ -125,7 +135,7 @@ class Optimizer:
         gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         if key in self._accumulated:
             gradient += self._accumulated.pop(key)
-        if n <= layer.dont_update or n < layer.burnin_update * self._net.burn_in:
+        if self._is_held_back(layer, n):
             self._accumulated[key] = gradient
             return None
         return gradient

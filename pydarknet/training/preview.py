@@ -8,11 +8,13 @@ import cv2
 import numpy as np
 
 from pydarknet.data.loader import Batches
+from pydarknet.data.samples import Sample
+from pydarknet.data.training_set import Scenes
 from pydarknet.errors import DarknetError
 from pydarknet.inference.detections import Detections
 from pydarknet.media import saving
 from pydarknet.media.images import swap_red_and_blue
-from pydarknet.training.schedule import Sizes
+from pydarknet.training.recipe import Recipe
 from pydarknet.util import writing
 
 log = logging.getLogger(__name__)
@@ -22,22 +24,24 @@ _CELL_SIDE = 480
 _BORDER = 3
 
 
-def write_previews(batches: Batches, names: Sequence[str], folder: Path) -> None:
+def write_previews(
+    samples: Sequence[Sample], recipe: Recipe, names: Sequence[str], folder: Path
+) -> None:
     """Sixteen samples with their boxes, one by one and on a contact sheet."""
-    graph = batches.scenes.graph
+    graph = recipe.graph
+    batches = Batches(Scenes(samples, graph), recipe.overrides.seed or 0)
     paths = [folder / f"preview_{number:02}.jpg" for number in range(_SHEET_SIDE**2)]
     sheet_path = folder / "contact_sheet.jpg"
     for path in [*paths, sheet_path]:
         if writing.holds_data(path) and saving.mark_of(path) is None:
             raise DarknetError(f"{path} exists and is not one of our drawings.")
 
-    sizes = Sizes(graph, batches.seed)
     cell_width, cell_height = (max(side * _CELL_SIDE // max(graph.size), 1) for side in graph.size)
     cells = []
     for number, path in enumerate(paths):
         iteration = 1 + 10 * number  # The size changes every ten.
-        size = sizes.at(iteration)
-        scene = batches.scene(iteration, 0, size)
+        size = recipe.sizes.at(iteration)
+        scene = batches.scene(iteration, 0, size, recipe.augmentation(1))
         pixels = swap_red_and_blue(scene.pixels)
         scores = np.ones(len(scene.boxes))
         found = Detections(scene.boxes, scores, scene.class_ids.astype(int), names, size, pixels)

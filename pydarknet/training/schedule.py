@@ -54,10 +54,10 @@ def check(net: Net) -> None:
 class Sizes:
     """Multi-scale training: with `random`, a new size every 10 iterations."""
 
-    def __init__(self, graph: Graph, seed: int) -> None:
+    def __init__(self, graph: Graph, seed: int, is_fixed: bool = False) -> None:
         self._graph = graph
         self._seed = seed
-        random = graph.heads[-1].random
+        random = graph.heads[-1].random if graph.heads and not is_fixed else 0
         self._range = 1.4 if random == 1 else random
         self._workable: dict[Size, Size] = {}
 

@@ -19,9 +19,8 @@ from pydarknet.runtime.cpu.memory import keep_freed_memory
 from pydarknet.runtime.cuda.flags import timed_algorithms
 from pydarknet.training import cmbn
 from pydarknet.training.distributed import ProcessGroup
-from pydarknet.training.loss import Loss
-from pydarknet.training.optimizer import Optimizer
-from pydarknet.training.recipe import mini_batch_size
+from pydarknet.training.overrides import mini_batch_size
+from pydarknet.training.recipe import Recipe
 
 MiniBatch = tuple[Tensor, Tensor]
 """Images and truth, on the device."""
@@ -48,15 +47,16 @@ class TrainStep:
         group: ProcessGroup,
         precision: str = "fp32",
         compile: bool = False,
-        seed: int = 0,
+        recipe: Recipe | None = None,
     ) -> None:
         if precision == "int8":
             raise DarknetError("int8 is for detection. Train in fp32, bf16 or fp16.")
         device = group.device
         self.group = group
         self._dtype = devices.float_type(precision, device)
-        self._compile = compile
-        self._seed = seed
+        self.is_compiled = compile
+        self.recipe = recipe or Recipe(network.graph)
+        self._seed = self.recipe.overrides.seed or 0
         # On MPS, batch norm has had wrong gradients in the channels-last layout.
         self._layout = torch.contiguous_format if device.type == "mps" else torch.channels_last
         self.network = network.to(device, memory_format=self._layout)  # type: ignore[call-overload]
@@ -65,11 +65,11 @@ class TrainStep:
         starts = range(group.rank * size, network.graph.net.batch, group.size * size)
         self.slots = [range(start, start + size) for start in starts]
         """This process's mini-batches, as numbers of images within the iteration."""
+        self.optimizer = self.recipe.optimizer(network)
         _hasten_statistics(network, times=network.graph.net.subdivisions / len(self.slots))
         self._cmbn = cmbn.install(network) if len(self.slots) > 1 else []
         self._has_dropout = any(isinstance(layer, Dropout) for layer in network.graph.layers)
-        self.loss = Loss(network, compile=compile).to(device)
-        self.optimizer = Optimizer(network)
+        self.loss = self.recipe.loss(network, compile).to(device)
         self.scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
         self._frozen: int | None = None
         self._parallel: Any = None
@@ -158,7 +158,7 @@ class TrainStep:
             self._parallel = DistributedDataParallel(
                 self.network, find_unused_parameters=_has_unused_layers(self.network)
             )
-        self._forward = torch.compile(self._parallel) if self._compile else self._parallel
+        self._forward = torch.compile(self._parallel) if self.is_compiled else self._parallel
 
     @contextmanager
     def _seeded(self, n: int, slot: int) -> Iterator[None]:

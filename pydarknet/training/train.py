@@ -1,29 +1,34 @@
 """`train`: everything that is decided and checked before the first iteration."""
 
 import logging
+import math
+import os
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pydarknet.data.dataset import Dataset
-from pydarknet.data.loader import Batches, workers_that_fit
-from pydarknet.data.training_set import Scenes
+from pydarknet.data.loader import Batches, BatchRequest, workers_that_fit
+from pydarknet.data.samples import Sample
+from pydarknet.data.training_set import Scenes, as_images
 from pydarknet.errors import DarknetError
-from pydarknet.model.cfg import NET
 from pydarknet.model.formats.pt import is_pt
 from pydarknet.model.graph import Graph, SizeLike, format_size, parse_size
 from pydarknet.model.levels import LevelsLike, parse_levels
-from pydarknet.model.weights import numbered_names
+from pydarknet.model.weights import Weights, numbered_names
 from pydarknet.network import Network
 from pydarknet.runtime.devices import Device, float_type
+from pydarknet.training import fast
 from pydarknet.training.checkpoints import Checkpoints
 from pydarknet.training.distributed import ProcessGroup, joined
-from pydarknet.training.loop import Loop
-from pydarknet.training.loss import trainable_heads
+from pydarknet.training.loop import Callback, Loop
+from pydarknet.training.loss import Loss
+from pydarknet.training.memory import Footprint
+from pydarknet.training.monitor import tensorboard_writer
+from pydarknet.training.overrides import Overrides, effective_graph
 from pydarknet.training.pretrained import read_pretrained
 from pydarknet.training.preview import write_previews
-from pydarknet.training.recipe import Overrides, effective_graph, subdivisions_that_fit
-from pydarknet.training.schedule import Sizes
+from pydarknet.training.recipe import Recipe
 from pydarknet.training.step import TrainStep
 from pydarknet.training.transfer import carry_over
 from pydarknet.util import files, machine
@@ -31,18 +36,28 @@ from pydarknet.zoo.loading import load_graph, refuse_swapped
 
 log = logging.getLogger(__name__)
 _MOST_WORKERS = 32
+_FIRST_IMAGES = 32
+"""That a recipe may look at before it starts."""
 
 
 @dataclass
 class Trained:
-    """What a finished run leaves."""
+    """What a run leaves."""
 
     network: Network
     cfg: Path
     """The cfg as it was trained. The class names are beside it."""
     weights: Path
-    """The final weights."""
-    best_map: float | None
+    """The final weights or, if the callback stopped the run, the last."""
+    best_weights: Path | None
+    """Those that did best on the validation images."""
+    best_scores: dict[str, float]
+    """Their `map`, `ap`, `precision` and `recall`, or their `top1` and `top5`."""
+
+    @property
+    def best_map(self) -> float | None:
+        """The mAP50 of the best weights."""
+        return self.best_scores.get("map")
 
 
 def train(
@@ -51,9 +66,14 @@ def train(
     weights: files.PathLike | None = None,
     *,
     origin: files.PathLike | None = None,
+    recipe: str | None = None,
     iterations: int | None = None,
+    epochs: float | None = None,
     batch: int | None = None,
     subdivisions: int | None = None,
+    lr: float | None = None,
+    freeze: int | None = None,
+    patience: int | None = None,
     size: SizeLike | None = None,
     seed: int | None = None,
     levels: LevelsLike | None = None,
@@ -61,21 +81,28 @@ def train(
     resume: bool = False,
     clear: bool = False,
     preview: files.PathLike | None = None,
+    tensorboard: files.PathLike | None = None,
+    callback: Callback | None = None,
     device: Device = None,
     precision: str = "fp32",
     compile: bool = False,
     workers: int | None = None,
 ) -> Trained | None:
-    """Train or fine-tune a detector.
+    """Train or fine-tune a detector or a classifier.
 
     Args:
         data: A .data file, a data.yaml, a COCO .json or a folder.
         cfg: The network and its recipe. Its heads are adapted to the data's classes.
         weights: A whole model, a backbone, a .pt, a catalogue name, or a checkpoint to continue.
         origin: The cfg of `weights`, if it is another. The command calls it `--from`.
+        recipe: "darknet", which is the cfg's and the default, or "fast", which is ours.
         iterations: The run's length. Burn-in and steps move with it.
-        batch: Images per iteration. The learning rate scales with it.
+        epochs: The same, in passes over the training images.
+        batch: Images per iteration. In Darknet's recipe, the learning rate scales with it.
         subdivisions: Mini-batches per batch.
+        lr: The learning rate, whatever the batch.
+        freeze: How many layers, from the first, stay as they are.
+        patience: Stop after this many measurements without gain. 0 never stops.
         size: The network's input size.
         seed: Decides the whole run. The default is 0.
         levels: Black and white in images deeper than 8 bits, or "auto".
@@ -83,6 +110,8 @@ def train(
         resume: Continue from the last checkpoint, with that run's options.
         clear: Start at iteration 0, and move an earlier run aside.
         preview: Only write augmented samples to this folder, and return None.
+        tensorboard: A folder for TensorBoard's event files.
+        callback: Called with a `Progress` after each iteration. A true result saves and stops.
         device: cpu, mps, cuda or cuda:N. The default is the fastest that is present.
         precision: fp32, bf16 or fp16.
         compile: Put the network and the loss through `torch.compile`.
@@ -90,12 +119,14 @@ def train(
     """
     if resume and clear:
         raise DarknetError("--resume continues a run and --clear starts anew. Choose one.")
+    if epochs is not None and (iterations is not None or not 0 < epochs < math.inf):
+        raise DarknetError("Give a number of --epochs above 0, or of --iterations, but not both.")
     refuse_swapped(cfg, weights)
     given = load_graph(cfg, training=True)
-    trainable_heads(given)
+    Loss(given)  # Refuses what cannot be trained, before the slow part.
     if weights is None and is_pt(cfg):
         weights = cfg
-    dataset = Dataset(data, given.classes)
+    dataset = Dataset(data, given.classes, classifier=not given.heads)
     names = dataset.names or numbered_names(dataset.classes or given.classes)
     asked = Overrides(
         iterations=iterations,
@@ -104,12 +135,19 @@ def train(
         size=None if size is None else parse_size(size),
         seed=seed,
         levels=None if levels is None else parse_levels(levels),
+        recipe=recipe,
+        lr=lr,
+        freeze=freeze,
+        patience=patience,
+        tensorboard=None if tensorboard is None else os.fspath(tensorboard),
     )
     if preview:
-        graph = effective_graph(given, len(names), asked)
-        dataset.levels = graph.net.levels
-        batches = Batches(Scenes(dataset.samples("train"), graph), seed or 0)
-        write_previews(batches, names, Path(preview))
+        dataset.levels = asked.levels or given.net.levels
+        samples = dataset.samples("train")
+        chosen = _recipe(
+            given, len(names), _completed(asked, given, samples, epochs, bool(weights))
+        )
+        write_previews(samples, chosen, names, Path(preview))
         return None
 
     checkpoints = Checkpoints(Path(backup) if backup else dataset.output_folder("backup"), cfg)
@@ -118,50 +156,120 @@ def train(
         checkpoints.open(given, weights, resume=resume, clear=clear, leads=group.leads),
     ):
         state = checkpoints.state
-        state.overrides = asked.over(state.overrides)
-        seed = state.overrides.seed or 0
-        graph = effective_graph(given, len(names), state.overrides)
-        fitting = subdivisions_that_fit(graph, group, float_type(precision, group.device))
-        fitting = group.most(fitting)
-        if fitting != graph.net.subdivisions:
-            state.overrides = replace(state.overrides, subdivisions=fitting)
-            graph = graph.edited({NET: {"subdivisions": fitting}})
+        overrides = asked.over(state.overrides)
+        if overrides.tensorboard:
+            tensorboard_writer()
+        dataset.levels = overrides.levels or given.net.levels
+        samples, validation = _samples(dataset, group)
+        overrides = _completed(overrides, given, samples, epochs, bool(weights))
+        chosen, footprint = _recipe_that_fits(given, len(names), overrides, group, precision)
+        state.overrides = chosen.overrides
+        graph = chosen.graph
 
         if checkpoints.continued:
-            start = checkpoints.continued_weights(graph, names, resume)
+            network = Network(checkpoints.continued_weights(graph, names, resume))
         else:
             source = read_pretrained(weights, given, graph, origin) if weights else None
-            start = carry_over(source, graph, names, seed)
-        step = TrainStep(Network(start), group, precision, compile, seed)
+            network = _new_network(source, chosen, names, samples, group.device)
+        step = TrainStep(network, group, precision, compile, chosen)
         if state.step:
             step.restore(state.step)
-        loop = _make_loop(step, dataset, checkpoints, workers, seed)
+        loop = _make_loop(step, dataset, samples, validation, checkpoints, workers, callback)
 
         group.barrier()  # Nothing is written until every process has read its part.
         if group.leads:
             checkpoints.begin(graph, names)
-        _announce(loop)
+        _announce(loop, footprint)
         with closing(step):
             loop.run()
     folder = checkpoints.backup
-    return Trained(step.network.copy().eval(), folder.cfg, folder.path("final"), state.best)
+    return Trained(
+        network=step.network.copy().eval(),
+        cfg=folder.cfg,
+        weights=folder.path("last" if loop.is_paused else "final"),
+        best_weights=folder.path("best") if state.best else None,
+        best_scores=state.best,
+    )
+
+
+def _samples(dataset: Dataset, group: ProcessGroup) -> tuple[list[Sample], list[Sample]]:
+    """The images to train on, and those to measure on."""
+    validation = []
+    with group.leader_first():
+        samples = dataset.samples("train")
+        if "valid" in dataset.splits:
+            validation = dataset.samples("valid", may_be_empty=True)
+    if not any(len(sample.labels) for sample in samples):
+        raise DarknetError(f"{dataset.origin} has no boxes to learn from.")
+    return samples, validation
+
+
+def _completed(
+    overrides: Overrides,
+    given: Graph,
+    samples: list[Sample],
+    epochs: float | None,
+    is_pretrained: bool,
+) -> Overrides:
+    """With what depends on the size of the data."""
+    if overrides.recipe == "fast":
+        overrides = overrides.over(fast.defaults(samples, overrides.batch, is_pretrained))
+    if epochs:
+        brief = replace(overrides, iterations=1)
+        batch = effective_graph(given, given.classes, brief, quiet=True).net.batch
+        overrides = replace(overrides, iterations=math.ceil(epochs * len(samples) / batch))
+    return overrides
+
+
+def _recipe(given: Graph, classes: int, overrides: Overrides, quiet: bool = False) -> Recipe:
+    last = max((layer.index for layer in given.layers if layer.stored()), default=0)
+    if (overrides.freeze or 0) > last:
+        raise DarknetError(f"--freeze leaves nothing to train: for {given.origin}, {last} at most.")
+    kind = fast.FastRecipe if overrides.recipe == "fast" else Recipe
+    return kind(effective_graph(given, classes, overrides, quiet), overrides)
+
+
+def _recipe_that_fits(
+    given: Graph, classes: int, overrides: Overrides, group: ProcessGroup, precision: str
+) -> tuple[Recipe, Footprint]:
+    dtype = float_type(precision, group.device)
+    recipe = _recipe(given, classes, overrides)
+    fitting = group.most(Footprint(recipe, group, dtype).subdivisions_that_fit())
+    if fitting != recipe.graph.net.subdivisions:
+        recipe = _recipe(given, classes, replace(overrides, subdivisions=fitting), quiet=True)
+    return recipe, Footprint(recipe, group, dtype)
+
+
+def _new_network(
+    source: Weights | None, recipe: Recipe, names: list[str], samples: list[Sample], device: Device
+) -> Network:
+    graph = recipe.graph
+    seed = recipe.overrides.seed or 0
+    start = carry_over(source, graph, names, seed)
+    frozen = graph.layers[: recipe.overrides.freeze or 0]
+    if new := [x.index for x in frozen if x.stored() and x.index not in start.carried]:
+        raise DarknetError(f"--freeze would keep layer {new[0]} at random: no weights fill it.")
+    network = Network(start.weights).to(device)
+    batches = Batches(Scenes(samples, graph), seed)
+    requests = (BatchRequest(0, range(n, n + 2), graph.size) for n in range(0, _FIRST_IMAGES, 2))
+    with batches.loading(requests) as loaded:
+        recipe.prepare(network, start.carried, (as_images(batch.pixels) for batch in loaded))
+    return network
 
 
 def _make_loop(
-    step: TrainStep, dataset: Dataset, checkpoints: Checkpoints, workers: int | None, seed: int
+    step: TrainStep,
+    dataset: Dataset,
+    samples: list[Sample],
+    validation: list[Sample],
+    checkpoints: Checkpoints,
+    workers: int | None,
+    callback: Callback | None,
 ) -> Loop:
     graph = step.network.graph
     group = step.group
-    dataset.levels = graph.net.levels
-    with group.leader_first():
-        samples = dataset.samples("train")
-        validation = (
-            dataset.samples("valid", may_be_empty=True) if "valid" in dataset.splits else []
-        )
-    if not any(len(sample.labels) for sample in samples):
-        raise DarknetError(f"{dataset.origin} has no boxes to learn from.")
     if workers is None:
-        workers = _usual_workers(graph, group, images=len(step.slots[0]))
+        workers = _usual_workers(step.recipe, group, images=len(step.slots[0]))
     cache_bytes = machine.free_memory() // 4 // group.local_size
     scenes = Scenes(samples, graph, cache_bytes, shared=workers > 0)
 
@@ -171,29 +279,33 @@ def _make_loop(
 
     return Loop(
         step=step,
-        batches=Batches(scenes, seed),
+        batches=Batches(scenes, step.recipe.overrides.seed or 0),
         validation=validation,
         checkpoints=checkpoints,
         workers=workers,
         keep_every=period("saveweights", 1000 if graph.net.max_batches < 10_000 else 10_000),
         save_every=period("savelast", 100),
+        callback=callback,
     )
 
 
-def _usual_workers(graph: Graph, group: ProcessGroup, images: int) -> int:
+def _usual_workers(recipe: Recipe, group: ProcessGroup, images: int) -> int:
     """On a CPU, workers take their cores from the network. A GPU's process mostly waits."""
     cores = machine.cores() // group.local_size
     wanted = cores // 8 if group.device.type == "cpu" else max(cores, 1)
-    width, height = Sizes(graph, seed=0).largest
-    batch_bytes = images * width * height * graph.image.channels
+    width, height = recipe.sizes.largest
+    batch_bytes = images * width * height * recipe.graph.image.channels
     return workers_that_fit(min(wanted, _MOST_WORKERS), batch_bytes * group.local_size)
 
 
-def _announce(loop: Loop) -> None:
+def _announce(loop: Loop, footprint: Footprint) -> None:
     net = loop.net
     log.info(
         f"Training on {len(loop.batches.scenes.samples):,} images at "
         f"{format_size(loop.network.graph.size)} for {net.max_batches:,} iterations of {net.batch} "
-        f"in {net.subdivisions} subdivisions, at a rate of {net.learning_rate:g}, on "
-        f"{loop.group.device}."
+        f"in {net.subdivisions} subdivisions, by the {loop.recipe.name} recipe at a rate of "
+        f"{loop.recipe.peak_rate:g}, on {loop.group.device} in about "
+        f"{footprint.total / 1e9:.1f} GB."
     )
+    if loop.recipe.overrides.patience and not loop.validation:
+        log.warning("There are no validation images, so --patience cannot stop the run.")

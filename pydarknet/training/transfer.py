@@ -3,11 +3,14 @@
 import logging
 import math
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from pydarknet.data.class_matching import match_classes
+from pydarknet.errors import DarknetError
 from pydarknet.model.graph import Graph
 from pydarknet.model.layers import Layer
 from pydarknet.model.layers.convolution import Convolutional
@@ -22,9 +25,15 @@ _OPEN_GATE = 5.0
 """The logit of a new gate: open to 99.3%, yet still able to learn."""
 
 
-def carry_over(
-    source: Weights | None, graph: Graph, names: Sequence[str], seed: int = 0
-) -> Weights:
+class Start(NamedTuple):
+    """A run's first weights."""
+
+    weights: Weights
+    carried: set[int]
+    """The layers whose values are the source's."""
+
+
+def carry_over(source: Weights | None, graph: Graph, names: Sequence[str], seed: int = 0) -> Start:
     """Starting values for `graph`: the source's where it has a counterpart, else new ones."""
     tensors = initialized(Weights(graph), torch.Generator().manual_seed(seed)).tensors
     heads = {head.index - 1: head for head in graph.heads}
@@ -32,9 +41,10 @@ def carry_over(
         _set_priors(tensors, index, head)
     if source is None:
         log.info("No weights were given, so every layer starts at random.")
-        return Weights(graph, tensors, list(names))
+        return Start(Weights(graph, tensors, list(names)), set())
 
     pairs = counterparts(source.graph, graph)
+    class_layer = _class_layer(graph)
     classes = match_classes(source.names, source.graph.classes, names)
     held = source.layers_held
     carried = set()
@@ -49,6 +59,9 @@ def carry_over(
             if index in heads:
                 rows = _matching_rows(source.graph, other, heads[index], classes)
                 values[key] = _with_rows(tensors[key], values[key], rows)
+            elif index == class_layer:
+                rows = classes if other == _class_layer(source.graph) else [None] * len(classes)
+                values[key] = _with_rows(tensors[key], values[key], rows)
         if index == 0 and index not in heads and isinstance(theirs, Convolutional):
             values["0.conv.weight"] = _for_channels(values["0.conv.weight"], graph.image.channels)
         if all(tensors[key].shape == array.shape for key, array in values.items()):
@@ -57,7 +70,7 @@ def carry_over(
     new = [layer for layer in graph.layers if layer.stored() and layer.index not in carried]
     _start_as_identity(tensors, graph, {layer.index for layer in new} - set(pairs))
     _report(source, graph, classes, len(carried), new)
-    return Weights(graph, tensors, list(names))
+    return Start(Weights(graph, tensors, list(names)), carried)
 
 
 def counterparts(source: Graph, target: Graph) -> dict[int, int]:
@@ -94,10 +107,17 @@ def counterparts(source: Graph, target: Graph) -> dict[int, int]:
     return pairs
 
 
+def _class_layer(graph: Graph) -> int | None:
+    """In a classifier, the layer that has a row for each class."""
+    with suppress(DarknetError):
+        return None if graph.heads else graph.class_layer().index
+    return None
+
+
 def _signatures(graph: Graph) -> dict[int, Hashable]:
     """What must agree for two layers to be counterparts, whatever the input size."""
     joins = [layer for layer in graph.layers if isinstance(layer, Join)]
-    feeds_head = {head.index - 1 for head in graph.heads}
+    feeds_head = {_class_layer(graph), *(head.index - 1 for head in graph.heads)}
     signatures: dict[int, Hashable] = {}
     for layer in graph.layers:
         if not layer.stored():
@@ -201,5 +221,7 @@ def _report(
     log.info(f"Carried over {carried} of {total} layers with weights, {share:.1%} by size.{fresh}")
     if source.is_whole and classes != list(range(source.graph.classes)):
         kept = sum(number is not None for number in classes)
-        share_kept = f"{kept} of {len(classes)} class rows"
-        log.info(f"The heads keep their box and objectness rows, and {share_kept}.")
+        whose = (
+            "heads keep their box and objectness rows, and" if graph.heads else "last layer keeps"
+        )
+        log.info(f"The {whose} {kept} of {len(classes)} class rows.")

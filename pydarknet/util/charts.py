@@ -23,6 +23,15 @@ _MAKER = b"Matplotlib v"
 @contextmanager
 def chart(path: files.PathLike, title: str, size: tuple[float, float] = (8, 5)) -> Iterator[Axes]:
     """Axes to draw on, which are then saved in the format of the path's suffix."""
+    with panels(path, title, 1, size) as (axes,):
+        yield axes
+
+
+@contextmanager
+def panels(
+    path: files.PathLike, title: str, count: int, size: tuple[float, float]
+) -> Iterator[list[Axes]]:
+    """Like `chart`, with several axes above one another."""
     kind = Path(path).suffix.lower().lstrip(".")
     if kind not in ("png", "jpg", "svg", "pdf"):
         raise DarknetError(f"{path} must end in .png, .jpg, .svg or .pdf.")
@@ -30,9 +39,9 @@ def chart(path: files.PathLike, title: str, size: tuple[float, float] = (8, 5)) 
     buffer = io.BytesIO()
     with matplotlib.rc_context(_STYLE):
         figure = Figure(size, dpi=120, layout="constrained")
-        axes = figure.subplots()
-        set_lettering([axes.set_title("")], [fonts.lettering(title, stand_in="")])
-        yield axes
+        each = list(figure.subplots(count, sharex=True, squeeze=False).flat)
+        set_lettering([each[0].set_title("")], [fonts.lettering(title, stand_in="")])
+        yield each
         figure.savefig(buffer, format=kind, **signature)
     writing.write_bytes(path, buffer.getvalue())
 

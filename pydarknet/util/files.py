@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
@@ -17,6 +17,7 @@ EMPTY = "empty"
 ZIP = "a zip archive (or a .pt file)"
 WEIGHTS = "a .weights file"
 CFG = "a cfg"
+ONNX = "an ONNX file"
 _SIGNATURES = {
     rb"\Z": EMPTY,
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)": "an HTML page; download it again",
@@ -27,6 +28,7 @@ _SIGNATURES = {
     rb"\xff\xfe|\xfe\xff": "UTF-16 text; save it as UTF-8",
     rb"\{\\rtf": "rich text; save it as plain text",
     rb"[\0-\x09]\0\0\0[\0-\x09]\0\0\0": WEIGHTS,
+    rb"\x08[\x03-\x1f][\x12\x3a]": ONNX,
     rb"(?m)(?s:.*)^(\xef\xbb\xbf)?\s*\[net(work)?\]": CFG,
 }
 _SAMPLE_BYTES = 4096
@@ -59,6 +61,14 @@ def reporting(path: PathLike, action: str = "read") -> Iterator[None]:
         raise
     except OSError as error:
         raise DarknetError(f"Cannot {action} {path}: {error.strerror or error}.") from error
+
+
+def stamp(path: PathLike) -> str:
+    """What changes whenever a file does."""
+    with suppress(OSError, ValueError):
+        status = os.stat(path)
+        return f"{os.path.abspath(path)} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    return str(path)
 
 
 def first_bytes(path: PathLike) -> bytes:

@@ -10,6 +10,7 @@ from pydarknet.errors import DarknetError, quote, suggest
 from pydarknet.model.cfg import Cfg
 from pydarknet.model.editing import with_levels
 from pydarknet.model.formats.darknet_weights import WeightsFile
+from pydarknet.model.formats.onnx_metadata import is_onnx
 from pydarknet.model.formats.pt import is_pt, read_pt
 from pydarknet.model.graph import Graph, SizeLike
 from pydarknet.model.levels import LevelsLike
@@ -30,7 +31,7 @@ def is_stock_name(model: files.PathLike) -> bool:
 
 def is_whole_model(model: files.PathLike) -> bool:
     """Whether this one argument names weights as well as a cfg."""
-    return is_pt(model) or is_stock_name(model)
+    return is_pt(model) or is_onnx(model) or is_stock_name(model)
 
 
 def load_graph(cfg: files.PathLike, training: bool = False) -> Graph:
@@ -40,12 +41,21 @@ def load_graph(cfg: files.PathLike, training: bool = False) -> Graph:
     if is_stock_name(cfg):
         return Graph(stock_cfg(str(cfg)))
     require_file(cfg)
+    _refuse_onnx(cfg)
     if files.kind_of(cfg) == files.WEIGHTS:
         raise DarknetError(f"{cfg} is a .weights file, not a cfg. A model is CFG WEIGHTS.")
     graph = Graph(Cfg.read(cfg))
     for warning in graph.warnings(training):
         log.warning(warning)
     return graph
+
+
+def _refuse_onnx(path: files.PathLike) -> None:
+    if files.kind_of(path) == files.ONNX:
+        raise DarknetError(
+            f"{path} is an ONNX file. Our own exports, named .onnx and given alone, are a MODEL "
+            "for detect, map, classify and benchmark. All else needs the cfg and its weights."
+        )
 
 
 def require_file(path: files.PathLike) -> None:
@@ -100,6 +110,7 @@ def load_weights(
 
 def _read_for(graph: Graph, weights: files.PathLike, partial: bool) -> Weights:
     require_file(weights)
+    _refuse_onnx(weights)
     if not is_pt(weights):
         return WeightsFile(weights).read(graph, partial)
     loaded = read_pt(weights, graph)

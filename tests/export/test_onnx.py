@@ -10,7 +10,8 @@ import pytest
 import torch
 from conftest import REFERENCE, ROOT, SHAPES, random_network
 
-from pydarknet.export.onnx import export_onnx
+from pydarknet.export.onnx_export import export_onnx
+from pydarknet.export.onnx_options import OnnxOptions
 from pydarknet.model.cfg import Cfg
 from pydarknet.model.graph import Graph
 from pydarknet.ops.decode import Decoder
@@ -43,7 +44,7 @@ def test_agrees_at_any_batch_and_size(name, request):
         with torch.no_grad():
             entering = network.outputs(torch.rand(1, 3, 64, 96), [head.index - 2])[0]
             network.blocks[head.index - 1].conv.weight /= entering.std()
-    export_onnx(network, "a.onnx", dynamic_size=True)
+    export_onnx(network.weights(), "a.onnx", OnnxOptions(dynamic_size=True))
     session = onnxruntime.InferenceSession("a.onnx")
     os.remove("a.onnx")
     for batch, width, height in [(1, 96, 64), (3, 64, 160)]:

@@ -105,8 +105,8 @@ def test_the_next_batch_starts_before_this_one_is_awaited(monkeypatch):
     events = []
     start = detector.search.start
 
-    def logged(images, fits, thresh, slots):
-        wait = start(images, fits, thresh, slots)
+    def logged(images, fits, criteria, slots):
+        wait = start(images, fits, criteria, slots)
         events.append(f"start {len(images)} of {slots}")
         return lambda: events.append("wait") or wait()
 

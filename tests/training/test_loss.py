@@ -18,13 +18,17 @@ from pydarknet.zoo.loading import load_graph, load_weights
 
 ALONE = ProcessGroup(torch.device("cpu"))
 HEAD = "[conv] filters=6 stride=8 activation=linear [yolo] classes=1 anchors=8,8"
+DELTAS = references("loss/*.cfg") + references("other-heads/*.cfg")
 TRUTH = torch.tensor([[0, 0, 0.4, 0.6, 0.3, 0.2]])
 
 
-@pytest.mark.parametrize("cfg", references("loss/*.cfg"))
+@pytest.mark.parametrize("cfg", DELTAS)
 def test_delta(cfg, shared):
     case = np.load(cfg.with_suffix(".npz"))
-    criterion = Loss(Network.load(cfg))
+    network = Network.load(cfg)
+    criterion = Loss(network)
+    network.seen = int(case.get("seen", 0))
+    assert not list(criterion.parameters())
     head = torch.tensor(case["head"], requires_grad=True)
     loss = criterion([head], torch.tensor(case["truth"]))
     loss.backward()
@@ -35,7 +39,7 @@ def test_delta(cfg, shared):
     )
 
 
-@pytest.mark.parametrize("cfg", references("loss/*.cfg"))
+@pytest.mark.parametrize("cfg", DELTAS)
 def test_loss_never_reads_a_value(cfg, shared):
     """Meta tensors have none, so anything that would wait for a device raises."""
     case = np.load(cfg.with_suffix(".npz"))
@@ -90,8 +94,8 @@ def test_absolute_error_without_a_class_term():
 
 
 def test_what_cannot_be_learned_is_refused():
-    with pytest.raises(DarknetError, match=r"\[region\] heads cannot be trained"):
-        Loss(graph_of(HEAD.replace("yolo", "region")))
+    with pytest.raises(DarknetError, match="nothing to learn from"):
+        Loss(graph_of("[conv] filters=8 [maxpool]"))
     with pytest.raises(DarknetError, match="as fractions"):
         delta_of("", TRUTH * 100)
 

@@ -33,8 +33,10 @@ from pydarknet.data.loader import Batches, BatchRequest
 from pydarknet.data.training_set import Scenes
 from pydarknet.model.formats.pt import read_pt
 from pydarknet.runtime import devices
-from pydarknet.training import recipe
+from pydarknet.training import memory
 from pydarknet.training.distributed import ProcessGroup
+from pydarknet.training.overrides import Overrides, effective_graph
+from pydarknet.training.recipe import Recipe
 from pydarknet.training.step import TrainStep
 from pydarknet.training.transfer import carry_over
 from pydarknet.zoo.loading import load_graph, load_weights
@@ -252,7 +254,6 @@ def test_divergence_leaves_the_last_good_checkpoint(cli, shapes_data):
 def test_problems_come_before_the_first_iteration(cli, shapes_data):
     Path("file").touch()
     assert "Cannot write" in cli("train", shapes_data, SMALL, "--backup", "file/x", status=1).err
-    assert "[region]" in cli("train", shapes_data, variant(("[yolo]", "[region]")), status=1).err
     Path("set/valid/3.jpg").write_text("broken")
     assert "3.jpg" in cli("train", shapes_data, SMALL, status=1).err
     assert not os.path.exists("backup")
@@ -262,13 +263,13 @@ def test_problems_come_before_the_first_iteration(cli, shapes_data):
 
 def test_effective_recipe(caplog):
     caplog.set_level("INFO", "pydarknet")
-    net = recipe.effective_graph(load_graph("yolov4"), 5, recipe.Overrides()).net
+    net = effective_graph(load_graph("yolov4"), 5, Overrides()).net
     assert (net.max_batches, net.steps, net.burn_in) == (10_000, (8000, 9000), 1000)
-    net = recipe.effective_graph(load_graph("yolov4"), 3, recipe.Overrides(400, 16)).net
+    net = effective_graph(load_graph("yolov4"), 3, Overrides(400, 16)).net
     assert (net.steps, net.burn_in, net.subdivisions) == ((320, 360), 100, 2)
     assert net.learning_rate == pytest.approx(0.0013 / 4)
     testing = load_graph(variant(("batch=4", "batch=1"), ("subdivisions=2", "subdivisions=1")))
-    net = recipe.effective_graph(testing, 3, recipe.Overrides()).net
+    net = effective_graph(testing, 3, Overrides()).net
     assert (net.batch, net.subdivisions, net.learning_rate) == (
         64,
         16,
@@ -277,19 +278,19 @@ def test_effective_recipe(caplog):
 
 
 def test_memory(monkeypatch, caplog):
-    graph = load_graph("yolov4")
-    monkeypatch.setattr(recipe, "free_memory", lambda _: 16e9)
-    assert recipe.subdivisions_that_fit(graph, ProcessGroup(CPU), torch.float32) == 32
+    footprint = memory.Footprint(Recipe(load_graph("yolov4")), ProcessGroup(CPU), torch.float32)
+    monkeypatch.setattr(memory, "free_memory", lambda _: 16e9)
+    assert footprint.subdivisions_that_fit() == 32
     assert "raising subdivisions to 32" in caplog.text
-    monkeypatch.setattr(recipe, "free_memory", lambda _: 2e9)
+    monkeypatch.setattr(memory, "free_memory", lambda _: 2e9)
     with pytest.raises(DarknetError, match="smaller --size"):
-        recipe.subdivisions_that_fit(graph, ProcessGroup(CPU), torch.float32)
+        footprint.subdivisions_that_fit()
 
 
 def test_heads_keep_the_rows_that_still_fit(shapes_data):
     source = load_weights(SHAPES)
-    graph = recipe.effective_graph(source.graph, 4, recipe.Overrides())
-    model = carry_over(source, graph, ["star", "Triangle", "moon", "circle"])
+    graph = effective_graph(source.graph, 4, Overrides())
+    model = carry_over(source, graph, ["star", "Triangle", "moon", "circle"]).weights
     old, new = (m.tensors["6.conv.weight"].reshape(3, -1, 64) for m in (source, model))
     assert np.array_equal(new[:, [0, 1, 2, 3, 4, 6, 8]], old[:, [0, 1, 2, 3, 4, 7, 5]])
     assert torch.tensor(model.tensors["6.conv.bias"][5]).sigmoid() == pytest.approx(1 / 4)

@@ -149,7 +149,7 @@ def test_attention_follows_its_formula(kind):
 )
 def test_carry_over_keeps_accuracy(changes, shared, tiny):
     source = load_weights(*tiny)
-    network = Network(carry_over(source, designed("yolov4-tiny", **changes), source.names))
+    network = Network(carry_over(source, designed("yolov4-tiny", **changes), source.names).weights)
     assert evaluate(shared / "data/coco/coco.data", network).map > 0.9 * 0.4424
 
 
@@ -166,7 +166,9 @@ def test_inserted_residual_blocks_start_as_the_identity():
     source = random_network(load_graph("yolov3"))
     images = torch.rand(1, 3, 64, 64)
     target = designed("yolov3", depths=[2, 4, 8, 9, 4], dense=True, dilated=True)
-    carried = Network(carry_over(source.weights(), target, list(map(str, range(80))))).eval()
+    carried = Network(
+        carry_over(source.weights(), target, list(map(str, range(80)))).weights
+    ).eval()
     torch.testing.assert_close(carried(images), source(images))
 
 

@@ -19,8 +19,8 @@ from pydarknet.zoo.loading import read_names
 
 log = logging.getLogger(__name__)
 _FILE_KEYS = [*SPLITS, "names", "labels", "difficult"]
-_KEYS = [*_FILE_KEYS, "classes", "backup", "saveweights", "savelast", "eval", "results"]
-_IGNORED_KEYS = ["map", "top", "leaves"]
+_KEYS = [*_FILE_KEYS, "classes", "backup", "saveweights", "savelast", "eval", "results", "top"]
+_IGNORED_KEYS = ["map", "leaves"]
 
 
 class _Entry(NamedTuple):

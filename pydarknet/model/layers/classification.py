@@ -49,13 +49,14 @@ class Connected(Layer, names="connected conn"):
 class Softmax(Layer, names="softmax soft"):
     """Chances from the flattened input, within each of `groups`."""
 
-    ignored = keys.names("noloss spatial")
+    ignored = keys.names("spatial")
     refused: ClassVar[dict[str, str]] = {**Layer.refused, "tree": "YOLO9000's class trees"}
 
     is_map = False
 
     groups = keys.integer(1, least=1)
     temperature = keys.number(1.0, least=1e-6)
+    noloss = keys.flag()
 
     def output_shape(self, source: Shape) -> Shape:
         if source.volume % self.groups:
@@ -70,5 +71,7 @@ class Softmax(Layer, names="softmax soft"):
 class Cost(Layer, names="cost"):
     """Names a training loss, and computes nothing."""
 
-    ignored = keys.names("type scale ratio")
+    ignored = keys.names("type ratio")
     is_map = False
+
+    scale = keys.number(1.0)

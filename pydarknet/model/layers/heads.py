@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
 OVERLAPS = ("iou", "giou", "diou", "ciou")
 BOX_LOSSES = ("mse", "l1", *OVERLAPS)
+THRESH = 0.25
+NMS = 0.45
+"""Darknet's least score and most overlap, when it detects."""
 
 
 class Head(Layer):
@@ -124,10 +127,7 @@ class Head(Layer):
 class Region(Head, names="region"):
     """YOLOv2's head, whose anchors are in cells."""
 
-    ignored = Head.ignored | keys.names(
-        "bias_match rescore object_scale noobject_scale class_scale coord_scale mask_scale "
-        "absolute log sqrt focal_loss map"
-    )
+    ignored = Head.ignored | keys.names("mask_scale absolute log sqrt map")
     refused: ClassVar[dict[str, str]] = {**Layer.refused, "tree": "YOLO9000's class trees"}
 
     softmax = keys.flag()
@@ -135,6 +135,19 @@ class Region(Head, names="region"):
     nms_threshold = keys.number(0.4)
     coords = keys.number(4, least=4, most=4)
     classfix = keys.integer(0)
+
+    bias_match = keys.flag()
+    rescore = keys.flag()
+    focal_loss = keys.flag()
+    object_scale = keys.number(1.0)
+    noobject_scale = keys.number(1.0)
+    class_scale = keys.number(1.0)
+    coord_scale = keys.number(1.0)
+
+    @property
+    def ignore_thresh(self) -> float:
+        """Darknet's reading of `thresh`, whose default is not OpenCV's."""
+        return self.thresh if "thresh" in self.section.entries else 0.5
 
     @property
     def needs_objectness(self) -> bool:
@@ -159,7 +172,7 @@ class Region(Head, names="region"):
 class MaskedHead(Head):
     """What `[yolo]` and `[Gaussian_yolo]` have in common."""
 
-    ignored = Head.ignored | keys.names("beta1 uc_normalizer")
+    ignored = Head.ignored | keys.names("beta1")
     untrained = Layer.untrained | keys.names("map")
 
     mask = keys.integers()
@@ -200,7 +213,8 @@ class Yolo(MaskedHead, names="yolo"):
     """The head of YOLOv3 and its successors. With `new_coords`, its input is logistic already."""
 
     ignored = MaskedHead.ignored | keys.names(
-        "track_history_size sim_thresh dets_for_track dets_for_show track_ciou_norm embedding_layer"
+        "track_history_size sim_thresh dets_for_track dets_for_show track_ciou_norm "
+        "embedding_layer uc_normalizer"
     )
 
     new_coords = keys.flag()
@@ -241,6 +255,8 @@ class GaussianYolo(MaskedHead, names="Gaussian_yolo"):
     box_fields = 8
 
     yolo_point = keys.word("center", ["center", "left_top", "right_bottom"])
+    iou_loss = keys.word("mse", ["mse", *OVERLAPS], fallback="iou")
+    uc_normalizer = keys.number(1.0)
 
     @property
     def centre_shift(self) -> float:

@@ -14,7 +14,7 @@ class Net(keys.Settings):
 
     for_detection = keys.names("width height channels letter_box levels")
     ignored = keys.names(
-        "seen max_epochs inputs angle aspect min_crop max_crop label_smooth_eps loss_scale "
+        "seen max_epochs inputs loss_scale "
         "use_cuda_graph optimized_memory workspace_size_limit_MB max_chart_loss "
         "show_receptive_field time_steps sequential_subdivisions seq_scales augment_speed "
         "try_fix_nan num_sigmas_reject_badlabels contrastive_jit_flip contrastive_color"
@@ -65,6 +65,13 @@ class Net(keys.Settings):
     mixup = keys.integer(0)
     cutmix = keys.flag()
     resize_step = keys.integer(32, least=1)
+
+    # Only classifiers read these.
+    angle = keys.number(0.0, least=-math.inf)
+    aspect = keys.number(1.0)
+    min_crop = keys.number(0.0)
+    max_crop = keys.number(0.0)
+    label_smooth_eps = keys.number(0.0, most=1)
 
     def __init__(self, section: Section) -> None:
         super().__init__(section)

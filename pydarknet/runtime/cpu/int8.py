@@ -16,7 +16,7 @@ from pydarknet.runtime.cpu.kernels import ACTIVATION_CODES, LANES
 from pydarknet.runtime.cpu.memory import dense, empty_map
 from pydarknet.runtime.rewrite import count_readers
 
-_EARLY = 3
+FLOATING_AT_START = 3
 """The first convolutions stay floating: in yolov4-tiny they would cause half of all the error."""
 
 
@@ -25,7 +25,9 @@ def measure_ranges(network: Network, batches: Iterable[Tensor]) -> Ranges:
     """The least and greatest value of each channel that enters each inner convolution."""
     graph = network.graph
     convolutions = [layer for layer in graph.layers if isinstance(layer, Convolutional)]
-    inner = [layer for layer in convolutions[_EARLY:] if layer.index not in graph.results]
+    inner = [
+        layer for layer in convolutions[FLOATING_AT_START:] if layer.index not in graph.results
+    ]
     if not inner:
         raise DarknetError(f"{graph.origin} is too shallow for int8.")
     extremes: dict[int, list[Tensor]] = {layer.index: [] for layer in inner}

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pydarknet.errors import DarknetError
 from pydarknet.model.graph import Graph
+from pydarknet.runtime import forking
 from pydarknet.runtime.backend import Backend, Function, Pending, Program
 from pydarknet.runtime.cuda.flags import without_tf32
 from pydarknet.runtime.cuda.graphs import Replay
@@ -70,6 +71,7 @@ class CudaBackend(Backend):
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
+        forking.claim(self.device)
         try:
             with _LOCK, torch.cuda.device(self.device):
                 yield

@@ -1,9 +1,8 @@
 """ONNX: the network with the decode that detection uses."""
 
-import json
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,15 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from pydarknet.errors import DarknetError, import_extra
-from pydarknet.model.graph import Graph
-from pydarknet.model.weights import numbered_names
+from pydarknet.export.onnx_options import OPSETS, OnnxOptions
+from pydarknet.inference.predictor import calibration_batches
+from pydarknet.media.sources import Sources
+from pydarknet.model.formats import onnx_metadata
+from pydarknet.model.weights import Weights
 from pydarknet.network import Network
 from pydarknet.ops.decode import Decoder
 from pydarknet.util import files, writing
 
 _MOST_PARAMETERS = 500_000_000
 """Protocol buffers end at 2 GB."""
-_INTERPOLATION = "bilinear, corners aligned"
 
 
 class _Decoded(nn.Module):
@@ -36,38 +37,60 @@ class _Decoded(nn.Module):
         return boxes, scores
 
 
-def export_onnx(network: Network, path: files.PathLike, dynamic_size: bool = False) -> None:
-    """Write `images` -> `boxes` and `scores`, before NMS. The batch size is always free."""
+def export_onnx(
+    weights: Weights,
+    path: files.PathLike,
+    options: OnnxOptions,
+    calibration: Sources | None = None,
+) -> None:
+    """Write `images` -> `boxes` and `scores`, or what `--end-to-end` makes of those."""
     for module in ("onnx", "onnxscript"):
         import_extra(module, "onnx")
-    graph = network.graph
-    axes: dict[int, Any] = {0: torch.export.Dim("batch")}
+    from pydarknet.export import end_to_end, opsets, precision
+
+    graph = weights.graph
     if graph.parameters > _MOST_PARAMETERS:
-        raise DarknetError(f"{graph.cfg.origin} is too large for one ONNX file.")
-    if dynamic_size:
+        raise DarknetError(f"{graph.origin} is too large for one ONNX file.")
+    batches: Iterable[Tensor] = ()
+    if calibration is not None:
+        batches = calibration_batches(graph, calibration)
+
+    model = opsets.lowered(_traced(weights, options), options.opset)
+    if options.precision == "fp16":
+        model = precision.in_fp16(model)
+    if options.precision == "int8":
+        model = precision.in_int8(model, batches)
+    limits: Mapping[str, float] | None = None
+    if options.end_to_end:
+        limits = options.limits if graph.heads else {}
+        model = end_to_end.wrapped(model, graph, limits)
+    model.ClearField("metadata_props")
+    for key, value in onnx_metadata.describe(graph, weights.class_names, limits).items():
+        model.metadata_props.add(key=key, value=value)
+    writing.write_bytes(path, model.SerializeToString())
+
+
+def _traced(weights: Weights, options: OnnxOptions) -> Any:
+    graph = weights.graph
+    axes: dict[int, Any] = {} if options.end_to_end else {0: torch.export.Dim("batch")}
+    if options.dynamic_size:
         width, height = graph.size
         graph.resized((2 * width, 2 * height))  # Refuses a network that takes only one size.
         axes |= {2: "height", 3: "width"}
     with _quiet_exporter():
         program = torch.onnx.export(
-            _Decoded(network.copy()).eval(),
-            (torch.zeros(2, *graph.image),),
+            _Decoded(Network(weights.copy())).eval(),
+            (torch.zeros(1 if options.end_to_end else 2, *graph.image),),
             input_names=["images"],
             output_names=["boxes", "scores"] if graph.heads else ["scores"],
             dynamic_shapes=(axes,),
-            opset_version=18,
+            opset_version=OPSETS[-1],
             verbose=False,
         )
     assert program
-    program.model.metadata_props.update(_metadata(graph, network.names))
     for node in program.model.graph.all_nodes():  # Stack traces, with this machine's paths.
         node.metadata_props.clear()
-    writing.write_bytes(path, program.model_proto.SerializeToString())
-
-
-def is_ours(path: files.PathLike) -> bool:
-    """Whether an ONNX file ends in the metadata that we write."""
-    return _INTERPOLATION.encode() in files.last_bytes(path)
+    return program.model
 
 
 @contextmanager
@@ -81,26 +104,3 @@ def _quiet_exporter() -> Iterator[None]:
             yield
     finally:
         logger.setLevel(level)
-
-
-def _metadata(graph: Graph, names: list[str] | None) -> dict[str, str]:
-    fit = "centre crop"
-    if graph.heads:
-        fit = "letterbox" if graph.net.letter_box else "stretch"
-    steps = {
-        "size": graph.size,
-        "layout": "NCHW",
-        "channels": {1: "grey", 3: "RGB", 4: "RGBA"}.get(graph.image.channels),
-        "scale": 1 / 255,
-        "fit": fit,
-        "padding": 0.5,
-        "interpolation": _INTERPOLATION,
-        "levels": graph.net.levels,
-    }
-    found = {"names": names or numbered_names(graph.classes), "preprocessing": steps}
-    if graph.heads:
-        found["postprocessing"] = {
-            "boxes": "centre x, centre y, width, height, as fractions of the input",
-            "nms_distance_power": graph.heads[-1].distance_power,
-        }
-    return {key: json.dumps(value) for key, value in found.items()}

@@ -1,0 +1,82 @@
+"""From opset 18, which torch writes, down to 13. ONNX's own converter stops at `Resize`."""
+
+from typing import Any
+
+import numpy as np
+import onnx
+from onnxscript import ir
+
+from pydarknet.errors import DarknetError
+
+_ADDED_IN = {
+    ("Resize", "antialias"): 18,
+    ("Resize", "keep_aspect_ratio_policy"): 18,
+    ("Shape", "start"): 15,
+    ("Shape", "end"): 15,
+    ("Reshape", "allowzero"): 14,
+    ("BatchNormalization", "training_mode"): 14,
+}
+"""Attributes that can go, once `_lower` has made sure that they mean nothing."""
+
+
+def lowered(model: Any, opset: int) -> onnx.ModelProto:
+    """The file's contents, from torch's graph."""
+    if opset == model.opset_imports[""]:
+        return ir.to_proto(model)
+    for node in list(model.graph):
+        _lower(node, opset)
+        for name in list(node.attributes):
+            if _ADDED_IN.get((node.op_type, name), 0) > opset:
+                del node.attributes[name]
+    ir.passes.common.RemoveUnusedNodesPass()(model)
+    model.opset_imports.clear()
+    model.opset_imports[""] = opset
+    model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
+    proto = ir.to_proto(model)
+    try:
+        onnx.checker.check_model(proto)
+    except onnx.checker.ValidationError as error:
+        reason = str(error).splitlines()[0]
+        raise DarknetError(f"This network needs a higher --opset than {opset}: {reason}") from None
+    return proto
+
+
+def _lower(node: Any, opset: int) -> None:
+    attributes = node.attributes
+    kind = node.op_type
+    if kind == "Mish":
+        (x,) = node.inputs
+        gate = _insert(node, "Tanh", _insert(node, "Softplus", x))
+        _become(node, "Mul", x, gate)
+    elif kind == "Split" and "num_outputs" in attributes:
+        del attributes["num_outputs"]  # Its parts are equal, which is what no lengths mean.
+    elif kind.startswith("Reduce") and kind != "ReduceSum":
+        x, axes = node.inputs
+        attributes.pop("noop_with_empty_axes", None)
+        attributes["axes"] = ir.AttrInt64s("axes", _constant_of(axes).tolist())
+        _become(node, kind, x)
+    elif kind == "Shape" and opset < 15 and attributes:
+        bounds = attributes.get_int("start", 0), attributes.get_int("end", np.iinfo("i4").max)
+        start, end = (_insert(node, "Constant", value=ir.tensor([bound])) for bound in bounds)
+        _become(node, "Slice", _insert(node, "Shape", *node.inputs), start, end)
+        attributes.clear()
+
+
+def _insert(before: Any, kind: str, *inputs: Any, **attributes: Any) -> Any:
+    """The output of a new node."""
+    node = ir.node(kind, inputs, attributes)
+    before.prepend(node)
+    node.outputs[0].name = f"{before.outputs[0].name}_{node.name}"
+    return node.outputs[0]
+
+
+def _become(node: Any, kind: str, *inputs: Any) -> None:
+    node.op_type = kind
+    node.resize_inputs(len(inputs))
+    for place, value in enumerate(inputs):
+        node.replace_input_with(place, value)
+
+
+def _constant_of(value: Any) -> np.ndarray:
+    tensor: Any = ir.convenience.get_const_tensor(value)
+    return tensor.numpy().ravel()

@@ -1,0 +1,51 @@
+"""`detect --crops`: each object as a picture of its own."""
+
+from pathlib import Path
+
+import numpy as np
+
+from pydarknet.inference.detections import Detections
+from pydarknet.inference.outputs import stem_of
+from pydarknet.media import saving
+from pydarknet.util import files, writing
+from pydarknet.util.naming import Namer, safe_name
+
+_LONGEST_JPEG_SIDE = 65_500
+
+
+class Crops:
+    """Saves into a folder per class, and never over a file that differs.
+
+    Crops do not bear our mark, so they can be a classifier's data or sources.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folders = Namer(folder)
+        self._namers: dict[str, Namer] = {}
+
+    def __call__(self, found: Detections) -> None:
+        stem = safe_name(stem_of(found))
+        if found.frame:
+            stem += f"_{found.frame:06}"
+        for number, (name, pixels) in enumerate(zip(found.names, found.crops(), strict=True), 1):
+            if pixels.size:
+                self._save(name, f"{stem}_{number}", pixels)
+
+    def _save(self, name: str, stem: str, pixels: np.ndarray) -> None:
+        if name not in self._namers:
+            self._namers[name] = Namer(self._folders.claim(safe_name(name)))
+        is_long = max(pixels.shape) > _LONGEST_JPEG_SIDE
+        kind, suffix = ("PNG", ".png") if is_long else ("JPEG", ".jpg")
+        data = saving.encode(pixels, kind)
+
+        def is_free(path: Path) -> bool:
+            with files.reporting(path):
+                if not path.exists():
+                    return True
+                return (
+                    path.is_file()
+                    and path.stat().st_size == len(data)
+                    and path.read_bytes() == data
+                )
+
+        writing.write_bytes(self._namers[name].claim(stem, suffix, is_free), data)

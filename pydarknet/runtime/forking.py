@@ -1,0 +1,59 @@
+"""What a forked child may do with what its parent had started."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+
+from pydarknet.errors import DarknetError
+
+
+@dataclass
+class _Process:
+    has_threads: bool = False
+    """Whether a model has started OpenMP's threads, here or in an ancestor."""
+    has_lost_threads: bool = False
+    has_gpu: bool = False
+    has_lost_gpu: bool = False
+
+
+_process = _Process()
+
+
+def claim(device: torch.device) -> None:
+    """Before any work on a device.
+
+    A child inherits the bookkeeping of GNU OpenMP's threads and not the threads, so it would hang.
+    On one thread, it never asks for them.
+    """
+    if device.type != "cpu":
+        refuse_lost_gpu()
+        _process.has_gpu = True
+    _process.has_threads = True
+    if _process.has_lost_threads and torch.get_num_threads() > 1:
+        torch.set_num_threads(1)
+
+
+def refuse_lost_gpu() -> None:
+    """No GPU's driver survives a fork."""
+    if _process.has_lost_gpu:
+        raise DarknetError(
+            "This process was forked after its parent had used the GPU, so it cannot use the GPU. "
+            "Start workers with spawn, or load the model after the fork (in gunicorn, without "
+            "--preload), or pass device='cpu'."
+        )
+
+
+def _before_fork() -> None:
+    _process.has_gpu = _process.has_gpu or torch.cuda.is_initialized()
+
+
+def _in_child() -> None:
+    _process.has_lost_gpu = _process.has_gpu
+    _process.has_lost_threads = _process.has_threads
+    if _process.has_lost_threads:
+        torch.set_num_threads(1)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_child=_in_child)

@@ -1,0 +1,1 @@
+"""What training pushes back from each kind of head."""

@@ -1,0 +1,60 @@
+"""How much memory training takes, and the mini-batches that fit in it."""
+
+import logging
+
+import torch
+
+from pydarknet.errors import DarknetError
+from pydarknet.model.graph import format_size
+from pydarknet.runtime.devices import free_memory
+from pydarknet.training.distributed import ProcessGroup
+from pydarknet.training.overrides import fewest_subdivisions, mini_batch_size
+from pydarknet.training.recipe import Recipe
+
+log = logging.getLogger(__name__)
+
+
+class Footprint:
+    """The bytes that one process takes on its device, at the run's largest size."""
+
+    def __init__(self, recipe: Recipe, group: ProcessGroup, dtype: torch.dtype) -> None:
+        self._graph = recipe.graph
+        self._group = group
+        self._size = recipe.sizes.largest
+        # Backward needs each convolution's output before and after its norm and activation.
+        maps = self._graph.resized(self._size).activation_bytes
+        self._per_image = 3 * maps * dtype.itemsize // 4
+        copies = recipe.copies_of_weights
+        if group.size > 1:
+            copies += 1  # Processes exchange their gradients in buckets.
+        self._fixed = copies * 4 * self._graph.parameters
+
+    @property
+    def total(self) -> int:
+        """With the cfg's subdivisions."""
+        return self._fixed + self._per_image * mini_batch_size(self._graph, self._group.size)
+
+    def subdivisions_that_fit(self) -> int:
+        """The cfg's subdivisions, or more if a mini-batch would not fit."""
+        group = self._group
+        net = self._graph.net
+        size = format_size(self._size)
+        free = free_memory(group.device)
+        if group.device.type != "cuda":
+            free //= group.local_size
+        room = int(0.9 * free - self._fixed) // self._per_image
+        if room < 1:
+            raise DarknetError(
+                f"One image at {size} needs about {self._per_image / 1e9:.1f} GB to train, and "
+                f"{free / 1e9:.1f} GB are free on {group.device}. Use a smaller --size, or "
+                "--precision bf16."
+            )
+        mini_batch = mini_batch_size(self._graph, group.size)
+        if room >= mini_batch:
+            return net.subdivisions
+        raised = group.size * fewest_subdivisions(net.batch // group.size, room)
+        log.warning(
+            f"{mini_batch} images at {size} would not fit in the {free / 1e9:.1f} GB that are "
+            f"free: raising subdivisions to {raised}."
+        )
+        return raised
