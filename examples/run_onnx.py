@@ -1,7 +1,7 @@
 """Detect with nothing but ONNX Runtime and OpenCV. The file holds the resize and NMS.
 
 pydarknet convert examples/shapes.pt shapes.onnx --end-to-end
-python examples/run_onnx.py examples/shapes.jpg shapes.onnx
+ORT_DISABLE_TELEMETRY=1 python examples/run_onnx.py examples/shapes.jpg shapes.onnx
 """
 
 import json

@@ -16,6 +16,7 @@ import torch
 from pydarknet.model.cfg import Cfg
 from pydarknet.model.graph import Graph
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
 REFERENCE = SHARED / "reference"

@@ -11,27 +11,30 @@ import onnx
 from onnxscript import ir
 from torch import Tensor
 
-from pydarknet.errors import DarknetError, import_extra
+from pydarknet.errors import DarknetError
 from pydarknet.runtime.cpu.int8 import FLOATING_AT_START
+from pydarknet.runtime.onnx_runtime import onnxruntime
 
 _WEIGHTED = ("Conv", "Gemm", "MatMul")
 
 
 def in_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
     """Its inputs and outputs stay float32."""
-    float16 = import_extra("onnxruntime.transformers.float16", "onnx")
+    float16 = onnxruntime(".transformers.float16")
     halved = float16.convert_float_to_float16(
         model, keep_io_types=True, node_block_list=_tail(model)
     )
     editable = ir.from_proto(halved)
     _skip_round_trips(editable)
     editable.graph.sort()  # The converter puts its casts at the end.
-    return ir.to_proto(editable)
+    result = ir.to_proto(editable)
+    result.graph.ClearField("value_info")  # It also leaves some of these types wrong.
+    return result
 
 
 def in_int8(model: onnx.ModelProto, batches: Iterable[Tensor]) -> onnx.ModelProto:
     """With `QuantizeLinear` and `DequantizeLinear` around the inner convolutions."""
-    quantization = import_extra("onnxruntime.quantization", "onnx")
+    quantization = onnxruntime(".quantization")
     tail = set(_tail(model))
     convolutions = [node.name for node in model.graph.node if node.op_type == "Conv"]
     inner = [name for name in convolutions[FLOATING_AT_START:] if name not in tail]

@@ -1,7 +1,8 @@
 """Our own ONNX files, run by ONNX Runtime."""
 
+import functools
 import os
-import threading
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -50,8 +51,8 @@ class OnnxModel:
                 f"pydarknet convert CFG WEIGHTS {quote('model.onnx')}"
             )
         contents = files.read_bytes(path, limits.ONNX_BYTES)
-        options = _runtime().SessionOptions()
-        options.graph_optimization_level = _runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
+        options = onnxruntime().SessionOptions()
+        options.graph_optimization_level = onnxruntime().GraphOptimizationLevel.ORT_DISABLE_ALL
         options.add_session_config_entry("session.disable_prepacking", "1")
         options.intra_op_num_threads = 1
         session = _session(contents, str(path), options, ["CPUExecutionProvider"])
@@ -78,8 +79,8 @@ class OnnxEngine:
         self.batch = 1
         self.backend = CpuBackend(self.graph, {}, "fp32", compile=False, brief=brief)
         self._providers = _providers(device)
-        self._sessions: dict[tuple[int, tuple[tuple[str, float], ...]], Any] = {}
-        self._lock = threading.Lock()
+        self._open = functools.lru_cache(_MOST_SESSIONS)(self._new_session)
+        _engines.add(self)
         self._session(model.limits)
 
     def __call__(self, images: Tensor) -> list[Tensor]:
@@ -92,44 +93,56 @@ class OnnxEngine:
         return list(map(torch.from_numpy, self._session(limits).run(None, {"image": rgb})))
 
     def _session(self, limits: Mapping[str, float]) -> Any:
-        """A forked child makes its own, and keeps its parent's, whose threads it cannot join."""
         forking.claim(torch.device("cuda" if len(self._providers) > 1 else "cpu"))
-        key = os.getpid(), tuple(limits.items())
-        with self._lock:
-            if key not in self._sessions:
-                own = [other for other in self._sessions if other[0] == os.getpid()]
-                if len(own) >= _MOST_SESSIONS:
-                    del self._sessions[own[0]]
-                self._sessions[key] = self._open(limits)
-            return self._sessions[key]
+        return self._open(**limits)
 
-    def _open(self, limits: Mapping[str, float]) -> Any:
-        options = _runtime().SessionOptions()
+    def _new_session(self, **limits: float) -> Any:
+        options = onnxruntime().SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
         options.add_session_config_entry("session.force_spinning_stop", "1")  # torch runs next.
         constants = []
         for name, value in limits.items():
-            constants.append(_runtime().OrtValue.ortvalue_from_numpy(np.array(value, np.float32)))
+            constants.append(
+                onnxruntime().OrtValue.ortvalue_from_numpy(np.array(value, np.float32))
+            )
             options.add_initializer(name, constants[-1])
         session = _session(self.model.contents, self.graph.origin, options, self._providers)
         session.constants = constants  # It does not own them.
         return session
 
 
-def _runtime() -> Any:
-    return import_extra("onnxruntime", "onnx")
+_engines: weakref.WeakSet[OnnxEngine] = weakref.WeakSet()
+
+
+def _close_sessions() -> None:
+    """A forked child would wait for ever for their threads. Each side opens its own when needed."""
+    for engine in _engines:
+        engine._open.cache_clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_close_sessions)
+
+
+def onnxruntime(module: str = "") -> Any:
+    """The package, or one of its modules.
+
+    Left alone, it reports to its makers, from a thread that makes forked processes hang at exit.
+    """
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    return import_extra(f"onnxruntime{module}", "onnx")
 
 
 def _session(contents: bytes, origin: str, options: Any, providers: list[Any]) -> Any:
     options.log_severity_level = _ERRORS_ONLY
     try:
-        return _runtime().InferenceSession(contents, options, providers)
+        return onnxruntime().InferenceSession(contents, options, providers)
     except Exception as error:  # Its errors share no other base.
         raise DarknetError(f"ONNX Runtime cannot load {origin}: {error}") from error
 
 
 def _providers(device: devices.Device) -> list[Any]:
-    has_cuda = "CUDAExecutionProvider" in _runtime().get_available_providers()
+    has_cuda = "CUDAExecutionProvider" in onnxruntime().get_available_providers()
     chosen = devices.choose_device(device if device is not None or has_cuda else "cpu")
     if chosen.type == "cuda" and has_cuda:
         settings = {"device_id": chosen.index, "use_tf32": 0}

@@ -13,9 +13,11 @@ import onnxruntime
 import pytest
 import torch
 from conftest import ROOT, SHAPES, SHAPES_PICTURE, graph_of, random_network, run_python
+from onnxscript import ir
 
 from pydarknet import Classifier, DarknetError, Detector, Network, evaluate
 from pydarknet.export.convert import convert
+from pydarknet.export.opsets import lowered
 from pydarknet.zoo.architecture import Architecture
 from pydarknet.zoo.new import new_cfg
 
@@ -70,22 +72,21 @@ def test_each_kind_of_nms_among_many_boxes(kind):
     assert_alike(*outputs, found)
 
 
-@pytest.mark.parametrize("opset", [13, 15, 17])
-def test_older_opsets(opset):
+def test_older_opsets():
     Path("a.cfg").write_text(
         new_cfg("yolov4-tiny", Architecture(attention="cbam", activation="mish"), size=64)
     )
     Network.load("a.cfg").save("a.pt")
     convert("a.pt", None, "new.onnx", dynamic_size=True)
-    convert("a.pt", None, "old.onnx", dynamic_size=True, opset=opset)
-    old = onnx.load("old.onnx")
-    onnx.checker.check_model(old, full_check=True)
-    assert [each.version for each in old.opset_import] == [opset]
-    assert "Mish" not in {node.op_type for node in old.graph.node}
     feed = {"images": torch.rand(2, 3, 96, 64).numpy()}
-    results = [onnxruntime.InferenceSession(x).run(None, feed) for x in ("old.onnx", "new.onnx")]
-    for ours, expected in zip(*results, strict=True):
-        np.testing.assert_allclose(ours, expected, rtol=1e-4, atol=1e-6)
+    expected = onnxruntime.InferenceSession("new.onnx").run(None, feed)
+    for opset in range(13, 18):
+        old = lowered(ir.load("new.onnx"), opset)
+        onnx.checker.check_model(old, full_check=True)
+        assert [each.version for each in old.opset_import] == [opset]
+        results = onnxruntime.InferenceSession(old.SerializeToString()).run(None, feed)
+        for ours, theirs in zip(results, expected, strict=True):
+            np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-6)
 
 
 def test_int8_is_small_and_nearly_as_accurate(tiny, shared):

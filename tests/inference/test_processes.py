@@ -87,7 +87,8 @@ if __name__ == "__main__":
 def test_use_fork_and_use_again(shapes):
     random_network(graph_of(CLASSIFIER, "width=224 height=224 channels=3")).save("classifier.pt")
     convert(SHAPES, None, "a.onnx")
-    run_python("-c", FORKING, *shapes, SHAPES_PICTURE, env=TWO_THREADS)
+    untouched = {key: x for key, x in TWO_THREADS.items() if not key.startswith("ORT_")}
+    run_python("-c", FORKING, *shapes, SHAPES_PICTURE, env=untouched)
 
 
 def test_a_spawned_pool():

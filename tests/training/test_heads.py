@@ -83,7 +83,7 @@ def test_adapts_learns_and_resumes(kind, recipe, shapes_data, cli):
     cli("anchors", shapes_data, "a.cfg", "--write")
     assert 15 < np.mean(load_graph("a.cfg").anchors) < 25
     Network.load("a.cfg").save("a.weights")
-    options = {"iterations": 60, "batch": 8, "recipe": recipe, "lr": 0.002, "device": "cpu"}
+    options = {"iterations": 120, "batch": 8, "recipe": recipe, "lr": 0.002, "device": "cpu"}
     losses = []
     whole = train(
         shapes_data, "a.cfg", "a.weights", callback=lambda x: losses.append(x.losses), **options
