@@ -43,13 +43,11 @@ VARIANTS = {
 
 ABLATIONS = {
     "The whole recipe": {},
-    "Box deltas at 1": {"GAINS": (1, *fast.GAINS[1:])},
-    "Class deltas at 1": {"GAINS": (*fast.GAINS[:2], 1)},
-    "The heads at the common rate": {"HEAD_RATE": 1},
+    "Box deltas at 1": {"BOX_GAIN": 1},
+    "Class deltas at 1": {"MOST_CLASS_GAIN": 1},
     "The cfg's augmentation": {"AUGMENTATION": 1, "LATE_AUGMENTATION": 1},
     "No weaker augmentation at the end": {"LATE_AUGMENTATION": fast.AUGMENTATION},
     "Darknet's batch-norm momentum": {"NORM_MOMENTUM": 0.01},
-    "The old batch-norm statistics": {"_rebase": lambda *_: None},
 }
 
 

@@ -197,11 +197,11 @@ def get_network_boxes(
     """The last prediction's boxes, for an image of `w` by `h`. Their number goes to `count[0]`."""
     if not (network.maps and network.decoder.heads):
         raise DarknetError("Call predict_image with a detector before get_network_boxes.")
-    owners, found = network.decoder.likely(network.maps, network.engine.graph.size, thresh)
-    boxes = restore(found.boxes, owners, [_fit(network, (w, h), bool(letterbox))]).numpy()
+    found = network.decoder.likely(network.maps, network.engine.graph.size, thresh)
+    boxes = restore(found.boxes, found.images, [_fit(network, (w, h), bool(letterbox))])
     if not relative:
         boxes = boxes * scale_of((w, h))
-    scores = torch.threshold(found.scores, thresh, 0).numpy()
+    scores = np.where(found.scores > thresh, found.scores, 0)
     if count is not None:
         count[0] = len(boxes)
     rows = zip(boxes.tolist(), found.objectness.tolist(), scores, strict=True)
@@ -212,19 +212,19 @@ def do_nms_sort(detections: Sequence[DETECTION], count: int, classes: int, nms: 
     """Zero each score that a better box of its class overlaps, by plain IoU."""
     if not detections:
         return
-    scores = torch.from_numpy(np.stack([each.prob for each in detections]))
-    rows, class_ids = scores.nonzero(as_tuple=True)
+    scores = np.stack([each.prob for each in detections])
+    rows, class_ids = scores.nonzero()
     kept = suppress(_corners(detections)[rows], scores[rows, class_ids], class_ids, nms)
     is_kept = np.zeros(scores.shape, bool)
-    is_kept[rows[kept].numpy(), class_ids[kept].numpy()] = True
+    is_kept[rows[kept], class_ids[kept]] = True
     for each, keeps in zip(detections, is_kept, strict=True):
         each.prob[~keeps] = 0
 
 
 def do_nms_obj(detections: Sequence[DETECTION], count: int, classes: int, nms: float) -> None:
     """Zero each box that one of higher objectness overlaps, whatever their classes."""
-    objectness = torch.tensor([each.objectness for each in detections])
-    one_group = torch.zeros(len(detections), dtype=torch.long)
+    objectness = np.array([each.objectness for each in detections])
+    one_group = np.zeros(len(detections), int)
     kept = set(suppress(_corners(detections), objectness, one_group, nms).tolist())
     for number, each in enumerate(detections):
         if number not in kept:
@@ -232,8 +232,8 @@ def do_nms_obj(detections: Sequence[DETECTION], count: int, classes: int, nms: f
             each.prob[:] = 0
 
 
-def _corners(detections: Sequence[DETECTION]) -> Tensor:
-    return to_corners(torch.tensor([each.bbox for each in detections]).reshape(-1, 4))
+def _corners(detections: Sequence[DETECTION]) -> np.ndarray:
+    return to_corners(np.array([each.bbox for each in detections], np.float32).reshape(-1, 4))
 
 
 def remove_negatives(

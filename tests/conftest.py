@@ -96,7 +96,7 @@ def kernels():
     if not onednn.is_x86():
         pytest.skip("needs an x86 CPU")
     if not (onednn.available() and load_kernels()):
-        lacking("needs oneDNN's operators and Numba's OpenMP")
+        lacking("needs oneDNN's operators and our kernels")
     return load_kernels()
 
 

@@ -9,7 +9,7 @@ from conftest import SHAPES, SHAPES_PICTURE, SMALL, assert_same, run_python, sam
 from pydarknet import DarknetError, Detector, Network
 from pydarknet.model import formats
 from pydarknet.model.weights import Weights
-from pydarknet.runtime.cpu import memory
+from pydarknet.runtime.cpu import cpu_backend, memory
 from pydarknet.zoo.loading import load_graph, load_weights
 
 SCRIPT = """
@@ -79,7 +79,7 @@ def test_incomplete_weights_neither_run_nor_pass_as_whole(shapes):
         Detector.load(shapes[0])
 
 
-def test_only_large_maps_on_a_cpu_change_malloc(monkeypatch):
+def test_only_large_maps_that_torch_makes_on_a_cpu_change_malloc(monkeypatch, kernels):
     calls = []
     monkeypatch.setattr(memory, "keep_freed_memory", lambda: calls.append(1))
     Detector.load(SHAPES, device="cpu")
@@ -87,6 +87,8 @@ def test_only_large_maps_on_a_cpu_change_malloc(monkeypatch):
     with monkeypatch.context() as context:
         simulated_cuda.install(context)
         Detector.load(SHAPES, device="cpu", size=2048)
+    Detector.load(SHAPES, device="cpu", size=2048)
     assert not calls
+    monkeypatch.setattr(cpu_backend, "load_kernels", lambda: None)
     Detector.load(SHAPES, device="cpu", size=2048)
     assert calls

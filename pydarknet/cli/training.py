@@ -1,12 +1,17 @@
 """train."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from pydarknet.cli import options
-from pydarknet.cli.console import is_leader
+from pydarknet.cli.console import is_leader, table
 from pydarknet.errors import quote
+
+if TYPE_CHECKING:
+    from pydarknet.training.pruning import PruningReport
 
 
 @click.command()
@@ -26,6 +31,7 @@ from pydarknet.errors import quote
 @click.option("--lr", type=float, help="The learning rate, whatever the batch.")
 @click.option("--freeze", type=int, metavar="N", help="Keep the first N layers as they are.")
 @click.option("--patience", type=int, metavar="N", help="Stop after N measurements without gain.")
+@click.option("--prune", type=float, metavar="SHARE", help="First cut to this share of arithmetic.")
 @options.size
 @options.levels
 @click.option("--seed", type=int, help="[default: 0]")
@@ -45,6 +51,8 @@ def train(**arguments: Any) -> None:
     trained = run(**arguments)
     if trained is None or not is_leader():
         return
+    if trained.pruning:
+        _print_pruning(trained.pruning)
     scores = trained.best_scores
     if "map" in scores:
         click.echo(f"The best mAP50 was {scores['map']:.2%}.")
@@ -53,3 +61,22 @@ def train(**arguments: Any) -> None:
     command = "detect" if trained.network.graph.heads else "classify"
     weights = trained.best_weights or trained.weights
     click.echo(f"To use it: pydarknet {command} {quote(trained.cfg)} {quote(weights)} IMAGE")
+
+
+def _print_pruning(report: PruningReport) -> None:
+    from pydarknet.training.history import SCORES
+
+    before, after = report
+    costs = {
+        "BFLOPs": (before.flops / 1e9, after.flops / 1e9),
+        "MB": (before.bytes / 1e6, after.bytes / 1e6),
+        "ms per image": (before.milliseconds, after.milliseconds),
+    }
+    rows = [
+        [name, f"{old:.2f}", f"{new:.2f}", f"{old / new:.2f} times less"]
+        for name, (old, new) in costs.items()
+    ]
+    for key, old in before.scores.items():
+        new = after.scores[key]
+        rows.append([SCORES[key], f"{old:.2%}", f"{new:.2%}", f"{100 * (new - old):+.1f} points"])
+    table(["<", "before", "after", "change"], rows)

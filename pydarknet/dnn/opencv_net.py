@@ -200,15 +200,16 @@ class Net:
     def _finish(self, layer: NamedLayer, x: Tensor) -> np.ndarray:
         """On the host, since NMS depends on the values."""
         head = self._heads.get(layer.section)
+        values = x.numpy()
         if head is None:
             earlier = self.graph.layers[: layer.section + 1]
             is_flat = any(isinstance(each, Connected) for each in earlier)
-            x = x.flatten(1) if is_flat else x.reshape(*x.shape, *[1] * (4 - x.ndim))
-        elif layer.is_last:
-            if self.suppresses and head.nms_threshold:
-                x[..., 5:] = _suppressed(x[..., :4], x[..., 5:], head.nms_threshold)
-            x = x.squeeze(0)
-        return x.numpy()
+            return values.reshape((len(x), -1) if is_flat else (*x.shape, *[1] * (4 - x.ndim)))
+        if not layer.is_last:
+            return values
+        if self.suppresses and head.nms_threshold:
+            values[..., 5:] = _suppressed(values[..., :4], values[..., 5:], head.nms_threshold)
+        return values[0] if len(values) == 1 else values
 
 
 def _present(layer: NamedLayer, x: Tensor, decoder: HeadDecoder | None, size: Size) -> Tensor:
@@ -222,12 +223,14 @@ def _present(layer: NamedLayer, x: Tensor, decoder: HeadDecoder | None, size: Si
     return torch.cat([boxes, objectness[..., None], scores], -1)
 
 
-def _suppressed(boxes: Tensor, scores: Tensor, limit: float) -> Tensor:
-    image, row, class_id = scores.nonzero(as_tuple=True)
+def _suppressed(boxes: np.ndarray, scores: np.ndarray, limit: float) -> np.ndarray:
+    image, row, class_id = scores.nonzero()
     groups = image * scores.shape[2] + class_id
     kept = nms(to_corners(boxes[image, row]), scores[image, row, class_id], groups, limit)
     where = image[kept], row[kept], class_id[kept]
-    return torch.zeros_like(scores).index_put_(where, scores[where])
+    left = np.zeros_like(scores)
+    left[where] = scores[where]
+    return left
 
 
 def per_channel(scalar: Any, channels: int) -> np.ndarray:

@@ -101,7 +101,7 @@ class Classifier(Predictor):
     def _run(self, images: Sequence[np.ndarray]) -> Tensor:
         if isinstance(self.engine, OnnxEngine) and self.engine.model.is_end_to_end:
             each = [self.engine.run_whole(swap_red_and_blue(pixels), {}) for pixels in images]
-            return torch.stack([scores for (scores,) in each])
+            return torch.from_numpy(np.concatenate(each))
         batch, _ = self.prepare(images)
         (output,) = self.engine(batch)
         return output.flatten(1)

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from pydarknet.errors import DarknetError, suggest
 from pydarknet.inference.detections import Detections
@@ -35,39 +34,38 @@ class Criteria:
                 f"thresh and nms are from 0 to 1, not {self.thresh:g} and {self.nms:g}."
             )
 
-    @torch.inference_mode()
+    @np.errstate(all="ignore")  # A box may be infinite.
     def select(
         self, candidates: Candidates, fits: Sequence[Fit], names: Sequence[str]
     ) -> list[Detections]:
         """For each image of a batch, what survives NMS, in its own pixels."""
         images = candidates.images
         relative = boxes.to_corners(restore(candidates.boxes, images, fits))
-        scales = np.stack([boxes.scale_of(fit.source) for fit in fits])
-        in_pixels = relative * torch.from_numpy(scales)[images]
+        scales = np.array([boxes.scale_of(fit.source) for fit in fits])
+        corners = relative * scales[images]
         kept = nms(
-            in_pixels if self.nms_in_pixels else relative,
+            corners if self.nms_in_pixels else relative,
             candidates.scores,
             groups=images * len(names) + candidates.classes,
             limit=self.nms,
             power=self.distance_power,
-        ).numpy()
+        )
 
-        corners = in_pixels.numpy()
-        class_ids = candidates.classes.numpy()
+        class_ids = candidates.classes
         kept = kept[np.isfinite(corners[kept]).all(1)]
         if self.class_ids is not None:
             kept = kept[np.isin(class_ids[kept], self.class_ids)]
-        owners = images.numpy()[kept]
+        owners = images[kept]
         results = []
         for number, fit in enumerate(fits):
             rows = kept[owners == number]
             found = Detections(
                 boxes=corners[rows],
-                scores=candidates.scores.numpy()[rows],
+                scores=candidates.scores[rows],
                 class_ids=class_ids[rows],
                 class_names=names,
                 size=fit.source,
-                precedence=candidates.precedence.numpy()[rows],
+                precedence=candidates.precedence[rows],
             )
             results.append(found)
         return results

@@ -81,7 +81,7 @@ class DeviceSearch(HostSearch):
                 self._lengths[thresh] = longer
                 again = self._program(parcel, longer)(packed)
                 shortlist = again()[0][: len(images)]
-            return shortlisted(shortlist, thresh)
+            return shortlisted(shortlist.numpy(), thresh)
 
         return wait
 
@@ -109,10 +109,10 @@ class OnnxSearch(Search):
         self, images: Sequence[np.ndarray], fits: Sequence[Fit], criteria: Criteria, slots: int
     ) -> Callable[[], Candidates]:
         with self.engine.backend.running():
-            boxes, scores = self.engine(self.engine.backend.resize(images, fits))
-            numbers, rows = (scores.amax(2) > criteria.thresh).nonzero(as_tuple=True)
-            likely = boxes[numbers, rows], scores[numbers, rows]
-            candidates = Candidates.passing(numbers, *likely, criteria.thresh)
+            outputs = self.engine(self.engine.backend.resize(images, fits))
+        boxes, scores = (x.numpy() for x in outputs)
+        likely = (scores.max(2) > criteria.thresh).nonzero()
+        candidates = Candidates.passing(likely[0], boxes[likely], scores[likely], criteria.thresh)
         return lambda: candidates
 
 
@@ -126,10 +126,10 @@ class EndToEndSearch(OnnxSearch):
         each = []
         for number, (pixels, fit) in enumerate(zip(images, fits, strict=True)):
             corners, scores, classes = self.engine.run_whole(swap_red_and_blue(pixels), limits)
-            relative = to_centred(corners / torch.from_numpy(scale_of(fit.source)))
-            numbers = torch.full_like(classes, number)
+            relative = to_centred(corners / scale_of(fit.source))
+            numbers = np.full_like(classes, number)
             each.append((numbers, on_canvas(relative, fit), scores, classes, classes + scores))
-        candidates = Candidates(*map(torch.cat, zip(*each, strict=True)))
+        candidates = Candidates(*map(np.concatenate, zip(*each, strict=True)))
         return lambda: candidates
 
 

@@ -74,7 +74,7 @@ def merge(
 
     pairs = _duplicates(views, counts, boxes, class_ids, limit)
     higher, lower = torch.where(merit[pairs[1]] > merit[pairs[0]], pairs.flip(0), pairs)
-    is_kept = survivors(len(boxes), higher, lower)
+    is_kept = torch.from_numpy(survivors(len(boxes), higher.numpy(), lower.numpy()))
 
     is_peer = merit[lower] > _PEER * merit[higher]
     reach = _OUTWARDS * boxes

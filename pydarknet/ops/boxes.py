@@ -1,47 +1,41 @@
 """Box arithmetic. A box is left, top, right and bottom, unless it is called centred.
 
-The conversions take NumPy arrays as well as tensors, and import torch only for tensors.
+Most of it takes NumPy arrays as well as tensors, and imports torch only for tensors.
 """
 
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from pydarknet.model.layers import Size
+from pydarknet.model.layers.arrays import Array, join, library, ratio
 from pydarknet.model.layers.deferred import torch
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-Array = TypeVar("Array", np.ndarray, "Tensor")
 Window = tuple[int, int, int, int]
 """A box of whole pixels."""
-
-
-def _join(first: Array, second: Array) -> Array:
-    if isinstance(first, np.ndarray):
-        return np.concatenate([first, second], -1)
-    return torch.cat([first, second], -1)
 
 
 def to_corners(centred: Array) -> Array:
     """From Darknet's centre x, centre y, width and height."""
     centre = centred[..., :2]
     half = centred[..., 2:] / 2
-    return _join(centre - half, centre + half)
+    return join([centre - half, centre + half])
 
 
 def to_centred(boxes: Array) -> Array:
     """To Darknet's centre x, centre y, width and height."""
-    return _join((boxes[..., :2] + boxes[..., 2:]) / 2, sides(boxes))
+    return join([(boxes[..., :2] + boxes[..., 2:]) / 2, sides(boxes)])
 
 
 def to_xywh(boxes: Array) -> Array:
     """To COCO's left, top, width and height."""
-    return _join(boxes[..., :2], sides(boxes))
+    return join([boxes[..., :2], sides(boxes)])
 
 
 def scale_of(size: Size) -> np.ndarray:
@@ -68,26 +62,28 @@ def area(extent: Array) -> Array:
     return extent[..., 0] * extent[..., 1]
 
 
-def overlap(a: Tensor, b: Tensor) -> Tensor:
+def overlap(a: Array, b: Array) -> Array:
     """The intersection's width and height, which are negative across a gap."""
-    return torch.minimum(a[..., 2:], b[..., 2:]) - torch.maximum(a[..., :2], b[..., :2])
+    xp = library(a)
+    return xp.minimum(a[..., 2:], b[..., 2:]) - xp.maximum(a[..., :2], b[..., :2])
 
 
-def hull(a: Tensor, b: Tensor) -> Tensor:
+def hull(a: Array, b: Array) -> Array:
     """The width and height of the smallest box around both."""
-    return torch.maximum(a[..., 2:], b[..., 2:]) - torch.minimum(a[..., :2], b[..., :2])
+    xp = library(a)
+    return xp.maximum(a[..., 2:], b[..., 2:]) - xp.minimum(a[..., :2], b[..., :2])
 
 
-def intersection(a: Tensor, b: Tensor) -> Tensor:
+def intersection(a: Array, b: Array) -> Array:
     """The area that both cover."""
-    return area(overlap(a, b).clamp(min=0))
+    return area(overlap(a, b).clip(min=0))
 
 
-def iou(a: Tensor, b: Tensor) -> Tensor:
+def iou(a: Array, b: Array) -> Array:
     """Intersection over union, broadcast. Empty and infinite boxes give 0."""
     shared = intersection(a, b)
     union = area(sides(a)) + area(sides(b)) - shared
-    return (shared / union).nan_to_num(0)
+    return ratio(shared, union)
 
 
 def shape_iou(a: Tensor, b: Tensor) -> Tensor:
@@ -96,11 +92,11 @@ def shape_iou(a: Tensor, b: Tensor) -> Tensor:
     return shared / (area(a) + area(b) - shared)
 
 
-def distance_penalty(a: Tensor, b: Tensor) -> Tensor:
+def distance_penalty(a: Array, b: Array) -> Array:
     """The squared distance between centres, over the squared diagonal of the hull."""
     shift = a - b
     distance = squared_length(shift[..., :2] + shift[..., 2:]) / 4
-    return (distance / squared_length(hull(a, b))).nan_to_num(0)
+    return ratio(distance, squared_length(hull(a, b)))
 
 
 def penalized_iou(kind: str, a: Tensor, b: Tensor) -> Tensor:
@@ -123,6 +119,6 @@ def _aspect_angle(boxes: Tensor) -> Tensor:
     return torch.atan2(width, height)
 
 
-def squared_length(vector: Tensor) -> Tensor:
+def squared_length(vector: Array) -> Array:
     """Of an x and a y."""
     return vector[..., 0] ** 2 + vector[..., 1] ** 2

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pydarknet.model.graph import Graph
 from pydarknet.model.layers import Size
+from pydarknet.model.layers.arrays import Array, join, sigmoid
 from pydarknet.model.layers.heads import Head
 
 
@@ -21,22 +23,33 @@ class Predictions(NamedTuple):
     """One per class."""
 
 
-class Candidates(NamedTuple):
-    """One entry per box and class that passes the threshold."""
+class Likely(NamedTuple):
+    """The predictions that may pass a threshold, on the host."""
 
-    images: Tensor
-    boxes: Tensor
-    scores: Tensor
-    classes: Tensor
-    precedence: Tensor
+    images: np.ndarray
+    boxes: np.ndarray
+    objectness: np.ndarray
+    scores: np.ndarray
+
+
+class Candidates(NamedTuple):
+    """One entry per box and class that passes the threshold, on the host."""
+
+    images: np.ndarray
+    boxes: np.ndarray
+    scores: np.ndarray
+    classes: np.ndarray
+    precedence: np.ndarray
     """Darknet's NMS leaves boxes sorted by their last passing class, then by its score."""
 
     @classmethod
-    def passing(cls, images: Tensor, boxes: Tensor, scores: Tensor, thresh: float) -> "Candidates":
+    def passing(
+        cls, images: np.ndarray, boxes: np.ndarray, scores: np.ndarray, thresh: float
+    ) -> "Candidates":
         """From boxes, each with the number of its image and a score per class."""
-        rows, classes = (scores > thresh).nonzero(as_tuple=True)
+        rows, classes = (scores > thresh).nonzero()
         scores = scores[rows, classes]
-        last_of_row = torch.searchsorted(rows, rows, right=True) - 1
+        last_of_row = rows.searchsorted(rows, side="right") - 1
         precedence = (classes + scores)[last_of_row]
         return cls(images[rows], boxes[rows], scores, classes, precedence)
 
@@ -51,6 +64,7 @@ class HeadDecoder(nn.Module):
         self.head = head
         anchors = torch.tensor(head.own_anchors, dtype=torch.float32, device="cpu")
         self.register_buffer("anchors", anchors, persistent=False)
+        self._host_anchors = anchors.numpy()
 
     def forward(self, x: Tensor, size: Size) -> Predictions:
         """Every prediction, by cell and then by anchor."""
@@ -68,38 +82,36 @@ class HeadDecoder(nn.Module):
         column = torch.arange(width, device=rows.device)[:, None]
         return self._boxes(rows, row, column, self.anchors, (width, height), size)
 
-    def likely(self, x: Tensor, size: Size, thresh: float) -> tuple[Tensor, Predictions]:
-        """The predictions whose objectness passes, and their images. The rest are not decoded."""
+    def likely(self, x: Tensor, size: Size, thresh: float) -> Likely:
+        """The predictions on the host whose objectness passes. The rest are not decoded."""
         head = self.head
-        raw = head.rows(x)
+        raw = head.rows(x).numpy()
         objectness = raw[..., head.box_fields]
         if head.logistic:
-            objectness = objectness.sigmoid()
+            objectness = sigmoid(objectness)
         passes = objectness > (thresh if head.needs_objectness else -1)
-        image, row, column, slot = passes.nonzero(as_tuple=True)
-        if not len(image):
-            nothing = Predictions(x.new_empty(0, 4), x.new_empty(0), x.new_empty(0, head.classes))
-            return image, nothing
-        rows = head.activate(raw[image, row, column, slot])
-        grid = x.shape[3], x.shape[2]
-        boxes = self._boxes(rows, row, column, self.anchors[slot], grid, size)
-        return image, Predictions(boxes, rows[:, head.box_fields], head.scores(rows))
+        places = np.unravel_index(passes.ravel().nonzero()[0], passes.shape)
+        image, row, column, slot = places
+        rows = head.activate(raw[places])
+        grid = raw.shape[2], raw.shape[1]
+        cell = row.astype(np.float32), column.astype(np.float32)
+        boxes = self._boxes(rows, *cell, self._host_anchors[slot], grid, size)
+        return Likely(image, boxes, rows[:, head.box_fields], head.scores(rows))
 
     def _boxes(
-        self, rows: Tensor, row: Tensor, column: Tensor, anchors: Tensor, grid: Size, size: Size
-    ) -> Tensor:
+        self, rows: Array, row: Array, column: Array, anchors: Array, grid: Size, size: Size
+    ) -> Array:
         offset, extent = self.head.geometry(rows)
-        dx, dy = offset.unbind(-1)
-        x = (column + dx) / grid[0]
-        y = (row + dy) / grid[1]
+        x = (column + offset[..., 0]) / grid[0]
+        y = (row + offset[..., 1]) / grid[1]
         across, down = self.head.anchor_units(grid, size)
-        width, height = (extent * anchors).unbind(-1)
-        width = width / across
-        height = height / down
+        sides = extent * anchors
+        width = sides[..., 0] / across
+        height = sides[..., 1] / down
         if self.head.centre_shift:
             x = x + self.head.centre_shift * width
             y = y + self.head.centre_shift * height
-        return torch.stack([x, y, width, height], -1)
+        return join([each[..., None] for each in (x, y, width, height)])
 
 
 class Decoder(nn.Module):
@@ -115,20 +127,18 @@ class Decoder(nn.Module):
 
     def forward(self, maps: Sequence[Tensor], size: Size) -> Predictions:
         """Every prediction."""
-        return _pooled([head(x, size) for head, x in zip(self.heads, maps, strict=True)], dim=1)
+        return _pooled([head(x, size) for head, x in zip(self.heads, maps, strict=True)])
 
-    def likely(
-        self, maps: Sequence[Tensor], size: Size, thresh: float
-    ) -> tuple[Tensor, Predictions]:
-        """The predictions whose objectness passes, and their images."""
+    @np.errstate(all="ignore")  # A box may be infinite.
+    def likely(self, maps: Sequence[Tensor], size: Size, thresh: float) -> Likely:
+        """From maps on the host, the predictions whose objectness passes."""
         each = [head.likely(x, size, thresh) for head, x in zip(self.heads, maps, strict=True)]
-        images, predictions = zip(*each, strict=True)
-        return torch.cat(images), _pooled(predictions, dim=0)
+        return Likely(*map(np.concatenate, zip(*each, strict=True)))
 
     def candidates(self, maps: Sequence[Tensor], size: Size, thresh: float) -> Candidates:
-        """What passes the threshold. Its size depends on the values, so it waits for a GPU."""
-        images, predictions = self.likely(maps, size, thresh)
-        return Candidates.passing(images, predictions.boxes, predictions.scores, thresh)
+        """From maps on the host, what passes the threshold."""
+        images, boxes, _, scores = self.likely(maps, size, thresh)
+        return Candidates.passing(images, boxes, scores, thresh)
 
     def shortlist(self, maps: Sequence[Tensor], size: Size, length: int) -> Tensor:
         """Each image's best `length` predictions in their order, as rows of merit, box and scores.
@@ -142,17 +152,17 @@ class Decoder(nn.Module):
             merits.append(merit.minimum(objectness) if decoder.head.needs_objectness else merit)
         merit = torch.cat(merits, 1).nan_to_num(-1)
         best = merit.topk(length, sorted=False).indices.sort().values[..., None]
-        boxes, _, scores = _pooled(each, dim=1)
+        boxes, _, scores = _pooled(each)
         columns = [merit[..., None], boxes, scores]
         return torch.cat([part.take_along_dim(best, 1) for part in columns], 2)
 
 
-def shortlisted(shortlist: Tensor, thresh: float) -> Candidates:
+def shortlisted(shortlist: np.ndarray, thresh: float) -> Candidates:
     """The candidates in a shortlist."""
-    images, places = (shortlist[..., 0] > thresh).nonzero(as_tuple=True)
+    images, places = (shortlist[..., 0] > thresh).nonzero()
     rows = shortlist[images, places]
     return Candidates.passing(images, rows[:, 1:5], rows[:, 5:], thresh)
 
 
-def _pooled(each: Sequence[Predictions], dim: int) -> Predictions:
-    return Predictions(*(torch.cat(parts, dim) for parts in zip(*each, strict=True)))
+def _pooled(each: Sequence[Predictions]) -> Predictions:
+    return Predictions(*(torch.cat(parts, 1) for parts in zip(*each, strict=True)))

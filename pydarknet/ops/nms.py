@@ -1,37 +1,41 @@
-"""Greedy non-maximum suppression, without a matrix of all pairs."""
+"""Greedy non-maximum suppression on the host, without a matrix of all pairs."""
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from pydarknet.ops.boxes import distance_penalty, iou
 
-Pairs = tuple[Tensor, Tensor]
+Pairs = tuple[np.ndarray, np.ndarray]
 _FEW = 64
 """Up to here, a matrix of all pairs takes fewer operations than a sweep."""
 _ROUND = 1024
 """Candidates taken per round, which bounds the pairs when all of them overlap."""
 
 
+@np.errstate(all="ignore")  # A box may be infinite.
 def nms(
-    boxes: Tensor, scores: Tensor, groups: Tensor, limit: float, power: float | None = None
-) -> Tensor:
+    boxes: np.ndarray,
+    scores: np.ndarray,
+    groups: np.ndarray,
+    limit: float,
+    power: float | None = None,
+) -> np.ndarray:
     """The indices that greedy NMS keeps within each group, best first.
 
     A kept box removes lower ones whose IoU with it, less the distance penalty to `power`, is
     above `limit`.
     """
-    order = scores.argsort(descending=True, stable=True)
-    edges = boxes.T.contiguous()  # Arithmetic is far quicker edge by edge.
+    order = np.argsort(-scores, kind="stable")
+    edges = np.ascontiguousarray(boxes.T)  # Arithmetic is far quicker edge by edge.
 
-    def clashes(ours: Tensor, theirs: Tensor) -> Pairs:
+    def clashes(ours: np.ndarray, theirs: np.ndarray) -> Pairs:
         """Places in `ours` and `theirs`. If they are one list, the first is the later place."""
         our_edges = edges[:, ours]
         their_edges = edges[:, theirs]
         i, j = _neighbours(our_edges, groups[ours], their_edges, groups[theirs], limit)
         if ours is theirs:
             i, j = _where(i > j, i, j)
-        a = our_edges.index_select(1, i).T
-        b = their_edges.index_select(1, j).T
+        a = our_edges.take(i, 1).T
+        b = their_edges.take(j, 1).T
         measure = iou(a, b)
         if power is not None:
             i, j, a, b, measure = _where(measure > limit, i, j, a, b, measure)
@@ -40,35 +44,40 @@ def nms(
         return i, j
 
     kept = order[:0]
-    for newcomers in order.split(_ROUND):
+    for start in range(0, len(order), _ROUND):
+        newcomers = order[start : start + _ROUND]
         if len(kept):
             beaten, _ = clashes(newcomers, kept)
-            newcomers = newcomers[torch.bincount(beaten, minlength=len(newcomers)) == 0]
+            newcomers = np.delete(newcomers, beaten)
         if len(newcomers) > 1:
             lower, higher = clashes(newcomers, newcomers)
             newcomers = newcomers[survivors(len(newcomers), higher, lower)]
-        kept = torch.cat([kept, newcomers])
+        kept = np.concatenate([kept, newcomers])
     return kept
 
 
-def survivors(count: int, higher: Tensor, lower: Tensor) -> Tensor:
+def survivors(count: int, higher: np.ndarray, lower: np.ndarray) -> np.ndarray:
     """A mask of those whom no survivor removes. Each pass settles at least one more rank."""
-    everyone = torch.ones(count, dtype=torch.bool, device=higher.device)
-    alive = everyone
+    alive = np.ones(count, bool)
     while True:
-        settled = everyone.index_fill(0, lower[alive[higher]], False)
-        if torch.equal(settled, alive):
+        settled = np.ones(count, bool)
+        settled[lower[alive[higher]]] = False
+        if (settled == alive).all():
             return alive
         alive = settled
 
 
-def _where(mask: Tensor, *columns: Tensor) -> list[Tensor]:
-    (rows,) = mask.nonzero(as_tuple=True)
+def _where(mask: np.ndarray, *columns: np.ndarray) -> list[np.ndarray]:
+    (rows,) = mask.nonzero()
     return [column[rows] for column in columns]
 
 
 def _neighbours(
-    ours: Tensor, our_groups: Tensor, theirs: Tensor, their_groups: Tensor, limit: float
+    ours: np.ndarray,
+    our_groups: np.ndarray,
+    theirs: np.ndarray,
+    their_groups: np.ndarray,
+    limit: float,
 ) -> Pairs:
     """Pairs in one group, among them all whose IoU is above `limit`. Boxes come edge by edge.
 
@@ -76,26 +85,26 @@ def _neighbours(
     along x finds them.
     """
     if len(our_groups) * len(their_groups) <= _FEW**2:
-        i, j = (our_groups[:, None] == their_groups).nonzero(as_tuple=True)
+        i, j = (our_groups[:, None] == their_groups).nonzero()
         return i, j
-    their_centres = (theirs[0] + theirs[2]) / 2
-    places, order = _ticks(their_centres, their_groups).sort()
+    their_ticks = _ticks((theirs[0] + theirs[2]) / 2, their_groups)
+    order = their_ticks.argsort()
+    places = their_ticks[order]
 
     centres = (ours[0] + ours[2]) / 2
-    widths = (ours[2] - ours[0]).abs()
+    widths = abs(ours[2] - ours[0])
     reach = widths * ((1 - limit) / max(2 * limit, 1e-9) + 1e-3)
     # A few ticks more on each side allow for rounding.
-    starts = torch.searchsorted(places, _ticks(centres - reach, our_groups) - 4)
-    stops = torch.searchsorted(places, _ticks(centres + reach, our_groups) + 5)
+    starts = places.searchsorted(_ticks(centres - reach, our_groups) - 4)
+    stops = places.searchsorted(_ticks(centres + reach, our_groups) + 5)
 
-    counts = (stops - starts).clamp(min=0)
-    i = torch.repeat_interleave(counts)
-    first_pairs = counts.cumsum(0) - counts
-    steps = torch.arange(len(i), device=i.device) - first_pairs[i]
-    return i, order[starts[i] + steps]
+    counts = (stops - starts).clip(min=0)
+    first_pairs = counts.cumsum() - counts
+    i = np.arange(len(counts)).repeat(counts)
+    return i, order[np.arange(len(i)) + (starts - first_pairs).repeat(counts)]
 
 
-def _ticks(x: Tensor, groups: Tensor) -> Tensor:
+def _ticks(x: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """Squashed into a range of whole numbers each, the groups lie apart on one line."""
-    x = x.nan_to_num(0)
-    return (x / (1 + x.abs()) * 2**24).long() + groups * 2**26
+    x = np.nan_to_num(x)
+    return (x / (1 + abs(x)) * 2**24).astype(np.int64) + groups.astype(np.int64) * 2**26

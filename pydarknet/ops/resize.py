@@ -82,19 +82,19 @@ def _taps(source: int, inner: int, canvas: int) -> Taps:
     return Taps(before, after, places - before.astype(np.float32), slice(start, start + visible))
 
 
-def restore(boxes: Tensor, images: Tensor, fits: Sequence[Fit]) -> Tensor:
+def restore(boxes: np.ndarray, images: np.ndarray, fits: Sequence[Fit]) -> np.ndarray:
     """Centred boxes in fractions of the canvas, as fractions of the image that each is from."""
     if all(fit.inner == fit.canvas for fit in fits):
         return boxes
-    zoom = boxes.new_tensor([fit.zoom for fit in fits])[images]
+    zoom = np.array([fit.zoom for fit in fits], np.float32)[images]
     centres = (boxes[:, :2] - 0.5) * zoom + 0.5
-    return torch.cat([centres, boxes[:, 2:] * zoom], 1)
+    return np.hstack([centres, boxes[:, 2:] * zoom])
 
 
-def on_canvas(boxes: Tensor, fit: Fit) -> Tensor:
+def on_canvas(boxes: np.ndarray, fit: Fit) -> np.ndarray:
     """The reverse of `restore`, for one image."""
-    zoom = boxes.new_tensor(fit.zoom)
-    return torch.cat([(boxes[:, :2] - 0.5) / zoom + 0.5, boxes[:, 2:] / zoom], 1)
+    zoom = np.array(fit.zoom, np.float32)
+    return np.hstack([(boxes[:, :2] - 0.5) / zoom + 0.5, boxes[:, 2:] / zoom])
 
 
 class Parcel(NamedTuple):

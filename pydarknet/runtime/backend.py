@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from pydarknet.model.graph import Graph
 from pydarknet.model.layers import Layer
 from pydarknet.model.layers.convolution import Convolutional
+from pydarknet.network import ModuleGraph
 from pydarknet.ops.resize import Fit, network_input
 from pydarknet.runtime import devices, forking
 from pydarknet.runtime.portable import FoldedConv, PortableConv
@@ -53,7 +54,7 @@ class Backend:
     def link(self, blocks: list[nn.Module], sources: list[list[int]], results: list[int]) -> None:
         """Join modules in place, once all of them are made."""
 
-    def compiled(self, network: nn.Module) -> Function:
+    def compiled(self, network: ModuleGraph) -> Function:
         """The network's forward pass, compiled if that was asked for."""
         return torch.compile(network, dynamic=False) if self.compile else network
 
@@ -99,6 +100,7 @@ class Backend:
         with ExitStack() as stack:
             stack.enter_context(self.exclusive())
             stack.enter_context(torch.inference_mode())
-            if torch.amp.is_autocast_available(self.device.type):
-                stack.enter_context(torch.autocast(self.device.type, enabled=False))
+            kind = self.device.type
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
             yield

@@ -71,7 +71,8 @@ class Engine:
             # Rounding a head's input would move its boxes.
             dtype = torch.float32 if layer.index in results else self.dtype
             block = self._module(layer, tensors, dtype)
-            if isinstance(layer, MaxPool) and len(sources[layer.index]) > 1:
+            pools_several = isinstance(layer, MaxPool) and len(sources[layer.index]) > 1
+            if pools_several and isinstance(block, Block):
                 block = EachThenJoin(block)
             blocks.append(block)
             if layer.index not in shared:

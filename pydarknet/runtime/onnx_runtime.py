@@ -88,9 +88,9 @@ class OnnxEngine:
         feed = {"images": images.contiguous().numpy()}
         return list(map(torch.from_numpy, self._session({}).run(None, feed)))
 
-    def run_whole(self, rgb: np.ndarray, limits: Mapping[str, float]) -> list[Tensor]:
+    def run_whole(self, rgb: np.ndarray, limits: Mapping[str, float]) -> list[np.ndarray]:
         """The outputs of an end-to-end file, with these values for its two constants."""
-        return list(map(torch.from_numpy, self._session(limits).run(None, {"image": rgb})))
+        return self._session(limits).run(None, {"image": rgb})
 
     def _session(self, limits: Mapping[str, float]) -> Any:
         forking.claim(torch.device("cuda" if len(self._providers) > 1 else "cpu"))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pydarknet.model.graph import Graph
 from pydarknet.model.layers import Layer
 from pydarknet.model.layers.convolution import Convolutional
-from pydarknet.model.layers.dropout import Dropout, Empty
+from pydarknet.model.layers.dropout import Empty
 from pydarknet.model.layers.joins import Route, Shortcut
 from pydarknet.model.layers.pooling import MaxPool
 
@@ -71,7 +71,7 @@ def _replace(replacements: dict[int, int], sources: Sources, results: list[int])
 def _passes_through(layer: Layer) -> bool:
     if isinstance(layer, Route):
         return len(layer.sources) == 1 and layer.groups == 1
-    return isinstance(layer, Dropout | Empty)
+    return isinstance(layer, Empty)
 
 
 def _is_plain_join(layer: Layer) -> bool:

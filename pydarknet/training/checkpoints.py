@@ -66,8 +66,12 @@ class RunState:
 class Checkpoints:
     """One run's checkpoints. `open` finds where it starts, and `begin` lets it write."""
 
-    def __init__(self, folder: Path, cfg: files.PathLike) -> None:
-        self.backup = Backup(folder, run_name(cfg))
+    def __init__(self, folder: Path, cfg: files.PathLike, prune: float | None = None) -> None:
+        suffix = "" if prune is None else f"-pruned{100 * prune:.0f}"
+        self.backup = Backup(folder, run_name(cfg) + suffix)
+        self._charts = [self.backup.path("chart", ".png")]
+        if prune is None:  # Otherwise, this is the chart of the run that is being pruned.
+            self._charts.append(folder / "chart.png")
         self.state = RunState()
         self.continued: Path | None = None
         """The checkpoint that the run goes on from, if it does."""
@@ -165,10 +169,9 @@ class Checkpoints:
         """Write the table and the charts. It returns at once, and a failure is only a warning."""
         backup = self.backup
         history = History(list(self.state.history.rows))
-        chart = backup.path("chart", ".png")
         reports: list[Callable[[], None]] = [
             lambda: history.write_table(backup.path("metrics", ".csv")),
-            lambda: history.write_chart([chart, backup.folder / "chart.png"], backup.name, length),
+            lambda: history.write_chart(self._charts, backup.name, length),
         ]
 
         def write() -> None:

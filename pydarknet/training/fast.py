@@ -5,12 +5,10 @@ docs/training.md has the ablation that each part has passed.
 
 import math
 from collections import defaultdict
-from collections.abc import Container, Iterable, Sequence
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from pydarknet.data.samples import Sample
 from pydarknet.model.graph import Graph
@@ -26,10 +24,9 @@ BATCH = 16
 RATE_PER_BOX = 7e-5
 """The rate grows with the root of the boxes in a batch, as their gradient's noise falls."""
 MOST_RATE = 2e-3
-HEAD_RATE = 2
-"""A factor on the rate of the layers that enter the heads."""
-GAINS = (3, 1, 6)
-"""Factors on the box, objectness and class deltas."""
+BOX_GAIN = 3
+MOST_CLASS_GAIN = 6
+"""Factors on the deltas. That of the classes is their number, up to this."""
 WARM_UP = 0.08
 COOL_DOWN = 0.5
 """Shares of the run."""
@@ -74,36 +71,9 @@ class FastRecipe(Recipe):
     def peak_rate(self) -> float:
         return self.overrides.lr or MOST_RATE
 
-    def prepare(self, network: Network, carried: Container[int], images: Iterable[Tensor]) -> None:
-        """Give each batch norm the statistics of this data, without changing what it computes.
-
-        Training normalises with those, which would otherwise undo much of what was learned.
-        """
-        device = next(network.parameters()).device
-        norms = [
-            block.norm
-            for index, block in enumerate(network.blocks)
-            if index in carried and index >= (self.overrides.freeze or 0) and hasattr(block, "norm")
-        ]
-        moments: dict[Any, list[Tensor]] = {x: [] for x in norms if isinstance(x, nn.BatchNorm2d)}
-
-        def record(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-            variance, mean = torch.var_mean(inputs[0], (0, 2, 3), correction=0)
-            moments[norm].append(torch.stack([mean, variance]))
-
-        with ExitStack() as stack, torch.no_grad():
-            for norm in moments:
-                stack.enter_context(norm.register_forward_pre_hook(record))
-            for batch in images:
-                network.eval()(batch.to(device))
-            for norm, each in moments.items():
-                if each and torch.stack(each).isfinite().all():
-                    means, variances = torch.stack(each, 1)
-                    _rebase(norm, means.mean(0), variances.mean(0) + means.var(0, correction=0))
-
     def loss(self, network: Network, compile: bool) -> Loss:
         loss = Loss(network, compile=compile)
-        loss.reweigh(*GAINS)
+        loss.reweigh(box=BOX_GAIN, classes=min(self.graph.classes, MOST_CLASS_GAIN))
         return loss
 
     def optimizer(self, network: Network) -> Optimizer:
@@ -115,14 +85,6 @@ class FastRecipe(Recipe):
 
     def measures(self, n: int, images: int) -> bool:
         return n % max(self.graph.net.max_batches // _MEASUREMENTS, _LEAST_PERIOD) == 0
-
-
-def _rebase(norm: Any, mean: Tensor, variance: Tensor) -> None:
-    slope = norm.weight * (norm.running_var + norm.eps).rsqrt()
-    norm.bias += slope * (mean - norm.running_mean)
-    norm.weight.copy_(slope * (variance + norm.eps).sqrt())
-    norm.running_mean.copy_(mean)
-    norm.running_var.copy_(variance)
 
 
 class _Adam(Optimizer):
@@ -149,11 +111,8 @@ class _Adam(Optimizer):
         """The rate's fall to zero does the same."""
 
     def _make_torch_optimizer(self) -> torch.optim.Optimizer:
-        graph = self._network.graph
         members = defaultdict(list)
         for key, parameter in self.parameters.items():
-            layer = self._owners[key]
-            share = layer.learning_rate * (HEAD_RATE if layer.index in graph.results else 1)
-            members[share].append(parameter)
+            members[self._owners[key].learning_rate].append(parameter)
         groups = [{"params": parameters, "share": share} for share, parameters in members.items()]
         return torch.optim.Adam(groups, betas=(0.9, 0.99))

@@ -13,7 +13,7 @@ from pydarknet.util import writing
 _MOST_POINTS = 4000
 _LOSS_PARTS = {"box": "box", "objectness": "objectness", "classes": "class"}
 """With their names in the table and the chart."""
-_SCORES = {
+SCORES = {
     "map": "mAP50",
     "ap": "AP over IoU 0.5 to 0.95",
     "precision": "precision",
@@ -53,7 +53,7 @@ class Row(NamedTuple):
     @property
     def scores(self) -> dict[str, float]:
         """Those that were measured after this iteration."""
-        return {key: getattr(self, key) for key in _SCORES if not math.isnan(getattr(self, key))}
+        return {key: getattr(self, key) for key in SCORES if not math.isnan(getattr(self, key))}
 
 
 @dataclass
@@ -116,7 +116,7 @@ class History:
 
 def describe(scores: dict[str, float]) -> str:
     """As in `mAP50 88.30%, ...`."""
-    return ", ".join(f"{_SCORES[key]} {value:.2%}" for key, value in scores.items())
+    return ", ".join(f"{SCORES[key]} {value:.2%}" for key, value in scores.items())
 
 
 def _draw_losses(axes: Any, columns: Any) -> None:
@@ -133,7 +133,7 @@ def _draw_losses(axes: Any, columns: Any) -> None:
 
 
 def _draw_scores(axes: Any, columns: Any) -> None:
-    for key, name in _SCORES.items():
+    for key, name in SCORES.items():
         percents = 100 * getattr(columns, key)
         has_value = ~np.isnan(percents)
         if has_value.any():

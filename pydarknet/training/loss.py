@@ -54,12 +54,12 @@ class Loss(nn.Module):
         self._device = torch.device("cpu")
         self.box = self.objectness = self.classes = torch.zeros(())
 
-    def reweigh(self, box: float, objectness: float, classes: float) -> None:
-        """Scale the parts of the heads' deltas. `[region]` then skips its warm-up too."""
+    def reweigh(self, box: float, classes: float) -> None:
+        """Scale the heads' box and class deltas. `[region]` then skips its warm-up too."""
         self._networks.clear()
         for module in self._deltas:
             assert isinstance(module, Delta)
-            module.reweigh(box, objectness, classes)
+            module.reweigh(box, classes)
 
     def forward(self, heads: Sequence[Tensor], truth: Tensor, size: Size | None = None) -> Tensor:
         """Rows of `truth` are image, class, then x, y, w and h as fractions of the input.

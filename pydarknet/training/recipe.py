@@ -1,9 +1,5 @@
 """A recipe is all that decides how a network learns. This one is the cfg's own."""
 
-from collections.abc import Container, Iterable
-
-from torch import Tensor
-
 from pydarknet.model.graph import Graph
 from pydarknet.network import Network
 from pydarknet.training import schedule
@@ -33,9 +29,6 @@ class Recipe:
     def peak_rate(self) -> float:
         """The learning rate that the schedule scales."""
         return self.graph.net.learning_rate
-
-    def prepare(self, network: Network, carried: Container[int], images: Iterable[Tensor]) -> None:
-        """Before a new run, given the layers that are pretrained and a few batches of the data."""
 
     def loss(self, network: Network, compile: bool) -> Loss:
         """What gives the gradients."""

@@ -102,7 +102,9 @@ class TrainStep:
             with (
                 self._parallel.no_sync() if is_deferred else nullcontext(),
                 timed_algorithms() if images.is_cuda else nullcontext(),
-                self._seeded(n, slots.start) if self._has_dropout else nullcontext(),
+                seeded(images.device, self._seed, n, slots.start)
+                if self._has_dropout
+                else nullcontext(),
             ):
                 losses.append(self._mini_batch(images, truth))
         mean = torch.stack(losses).mean(0)
@@ -160,21 +162,19 @@ class TrainStep:
             )
         self._forward = torch.compile(self._parallel) if self.is_compiled else self._parallel
 
-    @contextmanager
-    def _seeded(self, n: int, slot: int) -> Iterator[None]:
-        """Dropout draws from torch's global generators, which the caller gets back unchanged."""
-        seed = int(np.random.SeedSequence([self._seed, n, slot]).generate_state(1)[0])
-        device = self.group.device
-        with ExitStack() as stack:
-            if device.type in ("cuda", "mps"):
-                stack.enter_context(
-                    torch.random.fork_rng([device.index or 0], device_type=device.type)
-                )
-                torch.get_device_module(device).manual_seed(seed)
-            else:
-                stack.enter_context(torch.random.fork_rng([]))
-                torch.default_generator.manual_seed(seed)
-            yield
+
+@contextmanager
+def seeded(device: torch.device, *numbers: int) -> Iterator[None]:
+    """Dropout draws from torch's global generators, which the caller gets back unchanged."""
+    seed = int(np.random.SeedSequence(numbers).generate_state(1)[0])
+    with ExitStack() as stack:
+        if device.type in ("cuda", "mps"):
+            stack.enter_context(torch.random.fork_rng([device.index or 0], device_type=device.type))
+            torch.get_device_module(device).manual_seed(seed)
+        else:
+            stack.enter_context(torch.random.fork_rng([]))
+            torch.default_generator.manual_seed(seed)
+        yield
 
 
 def _hasten_statistics(network: Network, times: float) -> None:

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pydarknet.data.dataset import Dataset
-from pydarknet.data.loader import Batches, BatchRequest, workers_that_fit
+from pydarknet.data.loader import Batches, workers_that_fit
 from pydarknet.data.samples import Sample
-from pydarknet.data.training_set import Scenes, as_images
+from pydarknet.data.training_set import Scenes
 from pydarknet.errors import DarknetError
 from pydarknet.model.formats.pt import is_pt
 from pydarknet.model.graph import Graph, SizeLike, format_size, parse_size
@@ -28,6 +28,7 @@ from pydarknet.training.monitor import tensorboard_writer
 from pydarknet.training.overrides import Overrides, effective_graph
 from pydarknet.training.pretrained import read_pretrained
 from pydarknet.training.preview import write_previews
+from pydarknet.training.pruning import PruningReport, compare, pruned
 from pydarknet.training.recipe import Recipe
 from pydarknet.training.step import TrainStep
 from pydarknet.training.transfer import carry_over
@@ -36,8 +37,6 @@ from pydarknet.zoo.loading import load_graph, refuse_swapped
 
 log = logging.getLogger(__name__)
 _MOST_WORKERS = 32
-_FIRST_IMAGES = 32
-"""That a recipe may look at before it starts."""
 
 
 @dataclass
@@ -53,6 +52,8 @@ class Trained:
     """Those that did best on the validation images."""
     best_scores: dict[str, float]
     """Their `map`, `ap`, `precision` and `recall`, or their `top1` and `top5`."""
+    pruning: PruningReport | None = None
+    """With `prune`, the original model beside the best weights."""
 
     @property
     def best_map(self) -> float | None:
@@ -74,6 +75,7 @@ def train(
     lr: float | None = None,
     freeze: int | None = None,
     patience: int | None = None,
+    prune: float | None = None,
     size: SizeLike | None = None,
     seed: int | None = None,
     levels: LevelsLike | None = None,
@@ -103,6 +105,7 @@ def train(
         lr: The learning rate, whatever the batch.
         freeze: How many layers, from the first, stay as they are.
         patience: Stop after this many measurements without gain. 0 never stops.
+        prune: Cut `weights` down to this share of their arithmetic first.
         size: The network's input size.
         seed: Decides the whole run. The default is 0.
         levels: Black and white in images deeper than 8 bits, or "auto".
@@ -121,6 +124,8 @@ def train(
         raise DarknetError("--resume continues a run and --clear starts anew. Choose one.")
     if epochs is not None and (iterations is not None or not 0 < epochs < math.inf):
         raise DarknetError("Give a number of --epochs above 0, or of --iterations, but not both.")
+    if prune is not None and not (0 < prune < 1 and (weights or is_pt(cfg))):
+        raise DarknetError("--prune takes a share between 0 and 1, and needs a trained model.")
     refuse_swapped(cfg, weights)
     given = load_graph(cfg, training=True)
     Loss(given)  # Refuses what cannot be trained, before the slow part.
@@ -150,7 +155,8 @@ def train(
         write_previews(samples, chosen, names, Path(preview))
         return None
 
-    checkpoints = Checkpoints(Path(backup) if backup else dataset.output_folder("backup"), cfg)
+    folder = Path(backup) if backup else dataset.output_folder("backup")
+    checkpoints = Checkpoints(folder, cfg, prune)
     with (
         joined(device) as group,
         checkpoints.open(given, weights, resume=resume, clear=clear, leads=group.leads),
@@ -163,14 +169,26 @@ def train(
         samples, validation = _samples(dataset, group)
         overrides = _completed(overrides, given, samples, epochs, bool(weights))
         chosen, footprint = _recipe_that_fits(given, len(names), overrides, group, precision)
+
+        source = None
+        if weights and (prune or not checkpoints.continued):
+            source = read_pretrained(weights, given, chosen.graph, origin)
+        original = None
+        if source and prune:
+            source.require_whole(origin=weights)
+            original = carry_over(source, chosen.graph, names, overrides.seed or 0).weights
+            narrow = checkpoints.continued and checkpoints.backup.trained_graph()
+            if not narrow:
+                source = pruned(original.copy(), prune, chosen, samples, group)
+                narrow = source.graph
+            chosen, footprint = _recipe_that_fits(narrow, len(names), overrides, group, precision)
         state.overrides = chosen.overrides
         graph = chosen.graph
 
         if checkpoints.continued:
             network = Network(checkpoints.continued_weights(graph, names, resume))
         else:
-            source = read_pretrained(weights, given, graph, origin) if weights else None
-            network = _new_network(source, chosen, names, samples, group.device)
+            network = _new_network(source, chosen, names)
         step = TrainStep(network, group, precision, compile, chosen)
         if state.step:
             step.restore(state.step)
@@ -182,13 +200,20 @@ def train(
         _announce(loop, footprint)
         with closing(step):
             loop.run()
-    folder = checkpoints.backup
+    run = checkpoints.backup
+    report = None
+    if original and group.leads:
+        kept = (state.best and checkpoints.best_weights(graph)) or step.network.weights()
+        report = compare(
+            [original, replace(kept, names=names)], validation, samples[0], group.device
+        )
     return Trained(
         network=step.network.copy().eval(),
-        cfg=folder.cfg,
-        weights=folder.path("last" if loop.is_paused else "final"),
-        best_weights=folder.path("best") if state.best else None,
+        cfg=run.cfg,
+        weights=run.path("last" if loop.is_paused else "final"),
+        best_weights=run.path("best") if state.best else None,
         best_scores=state.best,
+        pruning=report,
     )
 
 
@@ -240,21 +265,12 @@ def _recipe_that_fits(
     return recipe, Footprint(recipe, group, dtype)
 
 
-def _new_network(
-    source: Weights | None, recipe: Recipe, names: list[str], samples: list[Sample], device: Device
-) -> Network:
-    graph = recipe.graph
-    seed = recipe.overrides.seed or 0
-    start = carry_over(source, graph, names, seed)
-    frozen = graph.layers[: recipe.overrides.freeze or 0]
+def _new_network(source: Weights | None, recipe: Recipe, names: list[str]) -> Network:
+    start = carry_over(source, recipe.graph, names, recipe.overrides.seed or 0)
+    frozen = recipe.graph.layers[: recipe.overrides.freeze or 0]
     if new := [x.index for x in frozen if x.stored() and x.index not in start.carried]:
         raise DarknetError(f"--freeze would keep layer {new[0]} at random: no weights fill it.")
-    network = Network(start.weights).to(device)
-    batches = Batches(Scenes(samples, graph), seed)
-    requests = (BatchRequest(0, range(n, n + 2), graph.size) for n in range(0, _FIRST_IMAGES, 2))
-    with batches.loading(requests) as loaded:
-        recipe.prepare(network, start.carried, (as_images(batch.pixels) for batch in loaded))
-    return network
+    return Network(start.weights)
 
 
 def _make_loop(

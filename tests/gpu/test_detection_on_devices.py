@@ -118,7 +118,7 @@ def test_every_kind_of_head_at_any_count_of_boxes(thresh, device):
         maps = network(network_input([PICTURE], [Fit.stretch((480, 320), (96, 96))]))
         scores = Decoder(network.graph).candidates(maps, (96, 96), thresh).scores
     assert len(scores) > 256 or thresh == 0.5
-    np.testing.assert_allclose(found.scores, scores.sort(descending=True).values, atol=1e-5)
+    np.testing.assert_allclose(found.scores, np.sort(scores)[::-1], atol=1e-5)
 
 
 @pytest.mark.parametrize("letterbox", [False, True])

@@ -9,7 +9,6 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
-import torch
 from conftest import (
     REFERENCE,
     ROOT,
@@ -104,7 +103,7 @@ def test_nms_is_greedy(count, limit, power, scale):
     boxes = np.float32(np.hstack([corner, corner + sides]) * scale)
     scores = random.random(count)
     groups = random.integers(0, 3, count)
-    kept = nms(*map(torch.from_numpy, (boxes, scores, groups)), limit, power)
+    kept = nms(boxes, scores, groups, limit, power)
     assert kept.tolist() == plain_nms(boxes, scores, groups, limit, power)
 
 

@@ -7,14 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from conftest import SHAPES, SHAPES_PICTURE, assert_same, graph_of, random_network, run_python
 
 from pydarknet import DarknetError, Detector, Network, evaluate
 from pydarknet.runtime import devices
 from pydarknet.runtime.cpu import cpu_backend, onednn, selection
-from pydarknet.runtime.cpu.chain import Chain
 from pydarknet.runtime.cpu.int8 import Int8Conv
-from pydarknet.runtime.cpu.kernels import MISH, SWISH, load_kernels
+from pydarknet.runtime.cpu.kernels import LOGISTIC, MISH, SWISH, load_kernels
+from pydarknet.runtime.cpu.memory import dense
 from pydarknet.runtime.engine import Engine
 from pydarknet.runtime.portable import FoldedConv, fold
 from pydarknet.util import files
@@ -39,29 +40,37 @@ def test_each_way_to_convolve(way, dtype, seed, threads):
     require("bf16" if dtype == torch.bfloat16 else "fp32")
     random = np.random.default_rng(seed)
     height, width, channels, filters = random.integers(1, [20, 20, 70, 70]).tolist()
-    keys = "size=3"
+    kind, options = selection.ALGORITHMS[way]
+    keys = "size=3 stride=2" if "polyphase" in way else "size=3"
     if way == "pointwise":
         keys = "size=1"
-    elif way == "depthwise":
-        keys = f"size={seed % 4 * 2 + 1} stride={seed % 3 + 1} groups={channels}"
-        filters = channels
-    elif way != "direct":
+    elif way in ("depthwise", "windowed"):
+        keys = f"size={seed % 4 * 2 + 1} stride={seed % 3 + 1}"
+        channels = channels // 4 + 1 if way == "windowed" else filters
+        keys += f" groups={filters}" if way == "depthwise" else ""
+    elif way != "torch":
         channels, filters = (16 * random.integers(1, 7, 2)).tolist()
-    activation = ["leaky", "mish", "swish", "linear", "relu"][seed % 5]
+    activation = ["leaky", "mish", "swish", "linear", "relu", "logistic"][seed % 6]
     layer = f"[conv] filters={filters} {keys} pad=1 batch_normalize=1 activation={activation}"
     network = random_network(graph_of(layer, f"width={width} height={height} channels={channels}"))
     block = network.blocks[0]
-    if not selection.ALGORITHMS[way].accepts(block.layer, dtype):
-        assert way in ("winograd4", "streamed2", "streamed4") and dtype == torch.bfloat16
-        pytest.skip("this algorithm is for fp32")
+    assert kind.accepts(block.layer, dtype, **options)
     weight, bias = fold(block.layer, network.weights().tensors)
-    conv = selection.ALGORITHMS[way](block.layer, weight, bias, dtype, load_kernels())
+    conv = kind(block.layer, weight, bias, dtype, load_kernels(), **options)
     x = (3 * torch.randn(seed % 3 + 1, channels, height, width)).to(dtype)
     expected = block(x.float())
     residual = torch.randn_like(expected).to(dtype) if seed % 2 else None
     expected += 0 if residual is None else residual
     rounding = 2e-5 if dtype == torch.float32 else 0.02
     assert (conv(x, residual) - expected).abs().max() <= rounding * expected.abs().max()
+
+    if getattr(conv, "only_kernels", False):  # Between parts of wider maps, and nowhere else.
+        wide_in, wide_out = (
+            dense(F.pad(y, (0, 0, 0, 0, 5, 3), value=7)) for y in (x, 0 * expected)
+        )
+        conv(wide_in[:, 5:-3], residual, out=wide_out[:, 5:-3])
+        assert (wide_out[:, 5:-3] - expected).abs().max() <= rounding * expected.abs().max()
+        assert (wide_out[:, :5] == 7).all() and (wide_out[:, -3:] == 7).all()
 
 
 @needs_kernels
@@ -76,7 +85,7 @@ def test_kernels_for_avx2():
 @needs_kernels
 def test_activations_hold_at_extremes():
     x = torch.tensor([-1e20, -200, -30, -5, -1e-8, 0, 1e-8, 1, 5, 19, 21, 50, 200, 1e6, 1e12, 1e30])
-    for code, function in {MISH: torch.nn.functional.mish, SWISH: torch.nn.functional.silu}.items():
+    for code, function in {MISH: F.mish, SWISH: F.silu, LOGISTIC: F.sigmoid}.items():
         out = x.clone()
         load_kernels().activate(x=out, size=16, activation=code, residual=0)
         torch.testing.assert_close(out, function(x), rtol=1e-6, atol=1e-9)
@@ -85,15 +94,16 @@ def test_activations_hold_at_extremes():
 @needs_kernels
 @pytest.mark.parametrize("threads", [1, 3], indirect=True)
 @torch.no_grad()
-def test_chains_replay_for_any_batch_size_and_caller(threads):
+def test_one_launch_replays_for_any_batch_size_and_caller(threads):
     unit = (
         "[conv] filters=24 activation=leaky [conv] filters=24 groups=24 size=3 pad=1 "
         "activation=mish [maxpool] size=3 [conv] filters=8 activation=linear [shortcut] from=-5 "
+        "[route] layers=-1,-4 [upsample] [maxpool] stride=2 [route] layers=-1 groups=4 group_id=1 "
     )
     layers = "[conv] filters=8 size=3 pad=1 " + unit * 3
     network = random_network(graph_of(layers, "width=13 height=9 channels=8"))
     engine = Engine(network.weights(), "cpu")
-    assert any(isinstance(block, Chain) for block in engine.modules.blocks)
+    assert len(engine._network.parts) == 1
     batches = [torch.randn(count, 8, height, 13) for count in (2, 1, 3) * 4 for height in (9, 12)]
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(engine, batches))
@@ -105,8 +115,30 @@ def test_portable_path(monkeypatch, detector):
     monkeypatch.setattr(onednn, "available", lambda: False)
     monkeypatch.setattr(cpu_backend, "load_kernels", lambda: None)
     portable = Detector.load(SHAPES, device="cpu")
-    assert type(portable.engine.modules.blocks[0]).__name__ == "PortableConv"
+    assert portable.engine.modules.blocks[0].conv.func is F.conv2d
     assert_same(portable(SHAPES_PICTURE), detector(SHAPES_PICTURE))
+
+
+@needs_kernels
+def test_other_cpus_get_the_kernels_by_timing_once(monkeypatch, detector):
+    monkeypatch.setattr(onednn, "available", lambda: False)
+    monkeypatch.setattr(onednn, "is_x86", lambda: False)
+    timed = []
+    monkeypatch.setattr(selection, "_fastest", lambda _, usual, x: timed.append(usual) or usual)
+    for _ in range(2):
+        ours = Detector.load(SHAPES, device="cpu")
+        assert_same(ours(SHAPES_PICTURE), detector(SHAPES_PICTURE))
+        assert 0 < len(timed) <= 7 and ours.engine.modules.blocks[0].only_kernels
+
+
+@needs_kernels
+def test_transformed_weights_stay_within_a_quarter_of_free_memory(monkeypatch, tiny):
+    def megabytes(free):
+        monkeypatch.setattr(selection.machine, "free_memory", lambda: free)
+        blocks = Detector.load(*tiny, device="cpu").engine.modules.blocks
+        return sum(x.weights.nbytes for x in blocks if hasattr(x, "weights")) / 1e6
+
+    assert megabytes(200e6) < 25 + 50 < megabytes(8e9)
 
 
 def test_callers_autocast_does_not_reach_the_weights():

@@ -10,11 +10,10 @@ import pytest
 import torch
 from conftest import ROOT, SHAPES, SMALL, run_python, same
 
-from pydarknet import DarknetError, Network, evaluate, train
+from pydarknet import DarknetError, evaluate, train
 from pydarknet.data.samples import Sample
 from pydarknet.training import fast, loop, monitor
 from pydarknet.training.history import Row
-from pydarknet.training.overrides import Overrides
 from pydarknet.training.recipe import Recipe
 from pydarknet.zoo.loading import load_graph, load_weights
 
@@ -62,16 +61,6 @@ def test_fast_picks_its_length_and_rate_from_the_data():
         picked(9000, 1).iterations / 4, 0.1
     )
     assert picked(300, 1, is_pretrained=False).iterations > picked(300, 1).iterations
-
-
-def test_new_statistics_change_no_output():
-    network = Network.load(SHAPES)
-    images = torch.rand(8, 3, 128, 192) * 0.3
-    (before,) = network(images)
-    fast.FastRecipe(network.graph, Overrides()).prepare(network, range(99), images.split(2))
-    for mode in (network.eval, network.train):
-        torch.testing.assert_close(mode()(images)[0], before, atol=0.02, rtol=0.01)
-    assert not torch.allclose(Network.load(SHAPES).train()(images)[0], before, atol=0.5)
 
 
 @pytest.mark.parametrize(("recipe", "best"), [("fast", 2), ("darknet", 1)])

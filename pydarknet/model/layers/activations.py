@@ -14,6 +14,11 @@ SLOPES = {"leaky": 0.1, "revleaky": 0.1, "relie": 0.01, "relu": 0.0, "linear": 1
 """The activations that are x above zero and slope * x below it."""
 
 
+def is_elementwise(activation: str) -> bool:
+    """Whether it leaves channels apart."""
+    return not activation.startswith("normalize_channels")
+
+
 def share(x: Tensor, dim: int = 1) -> Tensor:
     """Each value's part of the sum along an axis, with Darknet's guard against zero."""
     return x / (1e-4 + x.sum(dim, keepdim=True))

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from pydarknet.errors import DarknetError
 from pydarknet.model import keys
 from pydarknet.model.cfg import Section
+from pydarknet.model.ties import KEPT, Channels, Ties
 
 if TYPE_CHECKING:
+    import numpy as np
     from torch import Tensor
 
 Size = tuple[int, int]
@@ -127,6 +129,32 @@ class Layer(keys.Settings):
     def forward(self, block: Any, x: Tensor, /) -> Tensor:
         """The layer's output. `block` is its module, which has `parts` as attributes."""
         return x
+
+    def tie_channels(self, ties: Ties, /, *inputs: Channels) -> Channels:
+        """For pruning: the output's channels, tied to those that they can only go with."""
+        if self.is_channelwise:
+            ties.tie(*inputs)
+            return inputs[0]
+        ties.keep(*inputs)
+        return [KEPT] * self.shape.channels
+
+    @property
+    def is_channelwise(self) -> bool:
+        """Whether each channel of the output comes from that channel of each input alone."""
+        return False
+
+    @property
+    def mixes_channels(self) -> bool:
+        """Whether its arithmetic grows with its input's channels as well as with its own."""
+        return False
+
+    def narrowed_keys(self, source: np.ndarray, output: np.ndarray) -> dict[str, object]:
+        """The keys that change when only the channels in these masks are left."""
+        return {}
+
+    def narrowed(self, values: np.ndarray, source: np.ndarray, output: np.ndarray) -> np.ndarray:
+        """What is left of one of its tensors. By default, its last axis has the channels."""
+        return values[..., output]
 
     def flops(self) -> int:
         """Arithmetic per image, as Darknet counts it."""

@@ -5,12 +5,14 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydarknet.model import keys
-from pydarknet.model.layers.activations import ACTIVATIONS
+from pydarknet.model.layers.activations import ACTIVATIONS, is_elementwise
 from pydarknet.model.layers.base import Layer, Shape, Stored
 from pydarknet.model.layers.convolution import batch_norm, norm_tensors
 from pydarknet.model.layers.deferred import nn
+from pydarknet.model.ties import KEPT, Channels, Ties
 
 if TYPE_CHECKING:
+    import numpy as np
     from torch import Tensor
 
 
@@ -41,6 +43,21 @@ class Connected(Layer, names="connected conn"):
         x = block.linear(x.flatten(1))
         x = block.norm(x[..., None, None])
         return ACTIVATIONS[self.activation](x)
+
+    @property
+    def mixes_channels(self) -> bool:
+        return True
+
+    def tie_channels(self, ties: Ties, /, *inputs: Channels) -> Channels:
+        return ties.new(self.output) if is_elementwise(self.activation) else [KEPT] * self.output
+
+    def narrowed_keys(self, source: np.ndarray, output: np.ndarray) -> dict[str, object]:
+        return {"output": output.sum()}
+
+    def narrowed(self, values: np.ndarray, source: np.ndarray, output: np.ndarray) -> np.ndarray:
+        if values.ndim == 1:
+            return values[output]
+        return values[output][:, source.repeat(self.inputs[0].volume // len(source))]
 
     def describe(self) -> str:
         return self.activation

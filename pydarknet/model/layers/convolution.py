@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydarknet.model import keys
-from pydarknet.model.layers.activations import ACTIVATIONS
+from pydarknet.model.layers.activations import ACTIVATIONS, is_elementwise
 from pydarknet.model.layers.base import Layer, Shape, Stored
 from pydarknet.model.layers.deferred import F, nn, torch
+from pydarknet.model.ties import Channels, Ties
 
 if TYPE_CHECKING:
+    import numpy as np
     from torch import Tensor
 
 NORM_EPSILON = 1e-5
@@ -177,6 +179,38 @@ class Convolutional(Sliding, names="convolutional conv"):
             return F.conv2d(x[:, :, ::down, ::across], conv.weight, conv.bias, groups=self.groups)
         return conv(x)
 
+    @property
+    def mixes_channels(self) -> bool:
+        return self.groups == 1 or self.groups < self.inputs[0].channels
+
+    def tie_channels(self, ties: Ties, /, *inputs: Channels) -> Channels:
+        (source,) = inputs
+        if self.mixes_channels:
+            output = ties.new(self.filters)
+            ties.tie_groups(source, self.groups)
+            ties.tie_groups(output, self.groups)
+        else:
+            output = [channel for channel in source for _ in range(self.filters // self.groups)]
+        if self.owner is not None:
+            ties.tie(output, ties.outputs[self.owner])
+            if self.kernel_shape[1] > 1:
+                (theirs,) = ties.inputs[self.owner]
+                ties.tie(source, theirs)
+            else:  # One of the two may be depthwise, and the other have a single input.
+                ties.keep(output)
+        if not is_elementwise(self.activation):
+            ties.keep(output)
+        return output
+
+    def narrowed_keys(self, source: np.ndarray, output: np.ndarray) -> dict[str, object]:
+        groups = {} if self.mixes_channels else {"groups": source.sum()}
+        return {"filters": output.sum(), **groups}
+
+    def narrowed(self, values: np.ndarray, source: np.ndarray, output: np.ndarray) -> np.ndarray:
+        if values.ndim == 1 or not self.mixes_channels:
+            return values[output]
+        return values[output][:, source[: values.shape[1]]]
+
     def flops(self) -> int:
         positions = self.shape.height * self.shape.width
         if self.antialiasing:
@@ -195,6 +229,10 @@ class Convolutional(Sliding, names="convolutional conv"):
 class BatchNorm(Layer, names="batchnorm"):
     """A batch norm on its own."""
 
+    @property
+    def is_channelwise(self) -> bool:
+        return True
+
     def stored(self) -> list[Stored]:
         return norm_tensors(self.shape.channels)
 
@@ -209,6 +247,10 @@ class Activation(Layer, names="activation"):
     """An activation on its own."""
 
     activation = keys.word("linear", ACTIVATIONS)
+
+    @property
+    def is_channelwise(self) -> bool:
+        return is_elementwise(self.activation)
 
     def forward(self, block: Any, x: Tensor) -> Tensor:
         return ACTIVATIONS[self.activation](x)

@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["F", "nn", "torch"]
+__all__ = ["F", "nn", "np", "torch"]
 
 
 class _Deferred(ModuleType):
@@ -17,10 +17,12 @@ class _Deferred(ModuleType):
 
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
     import torch.nn.functional as F
     from torch import nn
 else:
+    np = _Deferred("numpy")
     torch = _Deferred("torch")
     nn = _Deferred("torch.nn")
     F = _Deferred("torch.nn.functional")

@@ -15,8 +15,12 @@ if TYPE_CHECKING:
 class Empty(Layer, names="empty silence"):
     """Holds a place in the numbering."""
 
+    @property
+    def is_channelwise(self) -> bool:
+        return True
 
-class Dropout(Layer, names="dropout"):
+
+class Dropout(Empty, names="dropout"):
     """Zeroes values in training: one by one, or as DropBlock."""
 
     probability = keys.number(0.2, most=1)

@@ -10,8 +10,8 @@ import math
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydarknet.model import keys
+from pydarknet.model.layers.arrays import Array, join, library, sigmoid, softmax
 from pydarknet.model.layers.base import Layer, Shape, Size
-from pydarknet.model.layers.deferred import torch
 from pydarknet.util import limits
 
 if TYPE_CHECKING:
@@ -99,15 +99,15 @@ class Head(Layer):
     def forward(self, block: Any, x: Tensor) -> Tensor:
         return self.activate(self.rows(x)).flatten(3).permute(0, 3, 1, 2)
 
-    def activate(self, rows: Tensor) -> Tensor:
+    def activate(self, rows: Array) -> Array:
         """Darknet's output, from raw rows."""
         raise NotImplementedError
 
-    def geometry(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def geometry(self, rows: Array) -> tuple[Array, Array]:
         """Each box's offset in its cell, and its size in units of its anchor."""
-        return rows[..., :2], rows[..., 2:4].exp()
+        return rows[..., :2], library(rows).exp(rows[..., 2:4])
 
-    def scores(self, rows: Tensor) -> Tensor:
+    def scores(self, rows: Array) -> Array:
         """Each class's score: its chance times the objectness."""
         return rows[..., 4:5] * rows[..., 5:]
 
@@ -153,17 +153,16 @@ class Region(Head, names="region"):
     def needs_objectness(self) -> bool:
         return self.softmax  # Without it, a class value above 1 can lift a score past objectness.
 
-    def activate(self, rows: Tensor) -> Tensor:
-        box, objectness, classes = rows.split([4, 1, self.classes], -1)
-        classes = classes.softmax(-1) if self.softmax else classes
-        return torch.cat([box, objectness.sigmoid(), classes], -1)
+    def activate(self, rows: Array) -> Array:
+        classes = softmax(rows[..., 5:]) if self.softmax else rows[..., 5:]
+        return join([rows[..., :4], sigmoid(rows[..., 4:5]), classes])
 
     def forward(self, block: Any, x: Tensor) -> Tensor:
         return self.activate(self.rows(x)).reshape(x.shape)  # Darknet leaves it in row order.
 
-    def geometry(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def geometry(self, rows: Array) -> tuple[Array, Array]:
         offset, extent = super().geometry(rows)
-        return offset.sigmoid(), extent
+        return sigmoid(offset), extent
 
     def anchor_units(self, grid: Size, size: Size) -> Size:
         return grid
@@ -204,7 +203,7 @@ class MaskedHead(Head):
     def distance_power(self) -> float | None:
         return {"greedynms": 0.6, "diounms": self.beta_nms}.get(self.nms_kind)
 
-    def widen(self, offset: Tensor) -> Tensor:
+    def widen(self, offset: Array) -> Array:
         """Let an offset in 0..1 reach a little past its cell."""
         return offset * self.scale_x_y - (self.scale_x_y - 1) / 2
 
@@ -231,18 +230,18 @@ class Yolo(MaskedHead, names="yolo"):
             raise self.error("class_loss=0 is for detectors of one class.", "class_loss")
         return super().output_shape(source)
 
-    def activate(self, rows: Tensor) -> Tensor:
-        squashed = rows.sigmoid() if self.logistic else rows
+    def activate(self, rows: Array) -> Array:
+        squashed = sigmoid(rows) if self.logistic else rows
         offset = self.widen(squashed[..., :2])
         extent = rows[..., 2:4]
-        return torch.cat([offset, extent, squashed[..., 4:]], -1)
+        return join([offset, extent, squashed[..., 4:]])
 
-    def geometry(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def geometry(self, rows: Array) -> tuple[Array, Array]:
         if self.new_coords:
             return rows[..., :2], 4 * rows[..., 2:4] ** 2
         return super().geometry(rows)
 
-    def scores(self, rows: Tensor) -> Tensor:
+    def scores(self, rows: Array) -> Array:
         return super().scores(rows) if self.class_loss else rows[..., 4:5]
 
     def needs_pydarknet(self) -> bool:
@@ -262,18 +261,16 @@ class GaussianYolo(MaskedHead, names="Gaussian_yolo"):
     def centre_shift(self) -> float:
         return {"center": 0.0, "left_top": 0.5, "right_bottom": -0.5}[self.yolo_point]
 
-    def activate(self, rows: Tensor) -> Tensor:
-        squashed = rows.sigmoid()
-        offset = self.widen(squashed[..., 0:4:2])
-        extent = rows[..., 4:8:2]
-        means = torch.cat([offset, extent], -1)
-        uncertainties = squashed[..., 1:8:2]
-        pairs = torch.stack([means, uncertainties], -1).flatten(-2)
-        return torch.cat([pairs, squashed[..., 8:]], -1)
+    def activate(self, rows: Array) -> Array:
+        squashed = sigmoid(rows)
+        x = self.widen(squashed[..., 0:1])
+        y = self.widen(squashed[..., 2:3])
+        place = join([x, squashed[..., 1:2], y, squashed[..., 3:4]])
+        return join([place, rows[..., 4:5], squashed[..., 5:6], rows[..., 6:7], squashed[..., 7:]])
 
-    def geometry(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def geometry(self, rows: Array) -> tuple[Array, Array]:
         return super().geometry(rows[..., 0:8:2])
 
-    def scores(self, rows: Tensor) -> Tensor:
-        certainty = 1 - rows[..., 1:8:2].mean(-1, keepdim=True)
+    def scores(self, rows: Array) -> Array:
+        certainty = 1 - rows[..., 1:8:2].mean(-1)[..., None]
         return rows[..., 8:9] * rows[..., 9:] * certainty

@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from pydarknet.model import keys
-from pydarknet.model.layers.activations import ACTIVATIONS, share
+from pydarknet.model.layers.activations import ACTIVATIONS, is_elementwise, share
 from pydarknet.model.layers.base import Layer, Shape, Stored
 from pydarknet.model.layers.deferred import F, nn, torch
+from pydarknet.model.ties import Channels, Ties
 
 if TYPE_CHECKING:
+    import numpy as np
     from torch import Tensor
 
 
@@ -40,6 +42,10 @@ class Route(Layer, names="route"):
             inputs = tuple(map(self._part, inputs))
         return torch.cat(inputs, 1) if len(inputs) > 1 else inputs[0]
 
+    def tie_channels(self, ties: Ties, /, *inputs: Channels) -> Channels:
+        parts = [ties.tie_groups(source, self.groups)[self.group_id] for source in inputs]
+        return [channel for part in parts for channel in part]
+
     def _part(self, x: Tensor) -> Tensor:
         if x.requires_grad and x.stride(1) == 1:  # Keeps the gradient channels-last too.
             parts = x.movedim(1, 3).unflatten(3, (self.groups, -1))
@@ -61,6 +67,10 @@ class Join(Layer):
 
     def connect(self) -> tuple[int, ...]:
         return self.index - 1, *self.resolve("from", self.from_, most=1)
+
+    @property
+    def is_channelwise(self) -> bool:
+        return is_elementwise(self.activation)
 
     def describe(self) -> str:
         return f"{' '.join(map(str, self.sources))} {self.activation}"
@@ -98,6 +108,9 @@ class Shortcut(Join, names="shortcut"):
             weights = self._normalize(block.weight)
             terms = [term * weights[i, :, None, None] for i, term in enumerate(terms)]
         return ACTIVATIONS[self.activation](sum(terms[1:], terms[0]))
+
+    def narrowed(self, values: np.ndarray, source: np.ndarray, output: np.ndarray) -> np.ndarray:
+        return values[:, output] if self.weights_type == "per_channel" else values
 
     def _fit(self, x: Tensor, shape: Shape) -> Tensor:
         """Bring a source to the output's shape, by the original Darknet's sampling."""
@@ -148,6 +161,13 @@ class ScaleChannels(Sam, names="scale_channels"):
     """A gate with one value per channel or, with `scale_wh`, per pixel."""
 
     scale_wh = keys.flag()
+
+    def tie_channels(self, ties: Ties, /, *inputs: Channels) -> Channels:
+        gate, source = inputs
+        if self.scale_wh:
+            ties.keep(gate)
+            return super().tie_channels(ties, source)
+        return super().tie_channels(ties, gate, source)
 
     def gate_shape(self, source: Shape) -> Shape:
         return source._replace(channels=1) if self.scale_wh else Shape(source.channels, 1, 1)

@@ -39,6 +39,10 @@ class Pool(Sliding):
             raise self.error("the window is larger than any map.", "size")
         return self.slide(source, source.channels, sum(self.paddings) - self.window)
 
+    @property
+    def is_channelwise(self) -> bool:
+        return True
+
     def flops(self) -> int:
         return self.window**2 * self.inputs[0].channels * self.shape.height * self.shape.width
 
@@ -64,6 +68,10 @@ class MaxPool(Pool, names="maxpool max"):
                 "out_channels",
             )
         return source._replace(channels=self.out_channels)
+
+    @property
+    def is_channelwise(self) -> bool:
+        return not self.maxpool_depth
 
     def forward(self, block: Any, x: Tensor) -> Tensor:
         if self.maxpool_depth:
@@ -101,6 +109,10 @@ class AvgPool(Layer, names="avgpool avg"):
 
     def output_shape(self, source: Shape) -> Shape:
         return Shape(source.channels, 1, 1)
+
+    @property
+    def is_channelwise(self) -> bool:
+        return True
 
     def forward(self, block: Any, x: Tensor) -> Tensor:
         return x.mean((2, 3), keepdim=True)

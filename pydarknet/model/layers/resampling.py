@@ -27,6 +27,10 @@ class Upsample(Layer, names="upsample"):
             return Shape(channels, height * self.stride, width * self.stride)
         return Shape(channels, height // -self.stride, width // -self.stride)
 
+    @property
+    def is_channelwise(self) -> bool:
+        return True
+
     def forward(self, block: Any, x: Tensor) -> Tensor:
         if self.stride < 0:
             return F.avg_pool2d(x, -self.stride) * (self.scale * self.stride**2)

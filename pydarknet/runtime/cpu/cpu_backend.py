@@ -12,11 +12,13 @@ from pydarknet.model.graph import Graph
 from pydarknet.model.layers import Layer
 from pydarknet.model.layers.convolution import Convolutional
 from pydarknet.model.weights import Ranges
+from pydarknet.network import ModuleGraph
 from pydarknet.ops.resize import CANVAS_GREY, Fit
 from pydarknet.runtime.backend import Backend, Function
-from pydarknet.runtime.cpu import chain, int8, memory, onednn
+from pydarknet.runtime.cpu import int8, memory, onednn
 from pydarknet.runtime.cpu.kernels import LANES, load_kernels
-from pydarknet.runtime.cpu.max_pool import VectorMaxPool
+from pydarknet.runtime.cpu.moves import MOVES
+from pydarknet.runtime.cpu.segments import Segmented
 from pydarknet.runtime.cpu.selection import AlgorithmSelector, is_small
 from pydarknet.runtime.portable import FoldedConv
 
@@ -33,13 +35,13 @@ class CpuBackend(Backend):
         is_int8 = precision == "int8"
         self.kernels = load_kernels() if compile or is_int8 or not brief else None
         if is_int8 and not (self.kernels and self.kernels.quantize.compiles()):
-            raise DarknetError("int8 needs Numba's OpenMP threads. On Debian, install libgomp1.")
-        if not brief and graph.largest_map_bytes > memory.LARGEST_REUSED_MAP:
+            raise DarknetError("int8 needs our kernels, and so Numba and a torch with OpenMP.")
+        is_all_ours = self.kernels and precision == "fp32"
+        if not (brief or is_all_ours) and graph.largest_map_bytes > memory.LARGEST_REUSED_MAP:
             memory.keep_freed_memory()
-        self._selector = None
-        if onednn.available():
-            ranges = ranges if is_int8 else {}
-            self._selector = AlgorithmSelector(graph, self.kernels, ranges, measure=compile)
+        ranges = ranges if is_int8 else {}
+        measure = compile or not onednn.is_x86()  # Our estimates are from x86.
+        self._selector = AlgorithmSelector(graph, self.kernels, ranges, measure)
         convolutions = [layer for layer in graph.layers if isinstance(layer, Convolutional)]
         small_flops = sum(layer.flops() for layer in convolutions if is_small(layer))
         if precision != "fp32" and small_flops > graph.flops / 2:
@@ -48,25 +50,22 @@ class CpuBackend(Backend):
     def convolution(
         self, layer: Convolutional, weight: Tensor, bias: Tensor, dtype: torch.dtype
     ) -> FoldedConv:
-        if self._selector:
-            return self._selector.convolution(layer, weight, bias, dtype)
-        return super().convolution(layer, weight, bias, dtype)
+        return self._selector.convolution(layer, weight, bias, dtype)
 
     def substitute(self, layer: Layer) -> nn.Module | None:
-        if self.kernels and VectorMaxPool.accepts(layer) and self.kernels.max_pool.compiles():
-            return VectorMaxPool(layer, self.kernels)
+        for kind in MOVES if self.kernels else ():
+            if kind.accepts(layer) and getattr(self.kernels, kind.needs).compiles():
+                return kind(layer, self.kernels)
         return None
 
     def link(self, blocks: list[nn.Module], sources: list[list[int]], results: list[int]) -> None:
-        if self._selector:
-            self._selector.save_timings()
+        self._selector.save_timings()
         int8.adopt_activations(blocks, sources, results)
-        chain.link(blocks, sources, results)
         memory.return_freed_memory()
 
-    def compiled(self, network: nn.Module) -> Function:
-        """With oneDNN, `compile` has timed each layer's algorithms instead."""
-        return network if self._selector else super().compiled(network)
+    def compiled(self, network: ModuleGraph) -> Function:
+        """`compile` has timed each layer's algorithms instead."""
+        return Segmented(network, self.kernels.Arenas()) if self.kernels else network
 
     def batch_size(self) -> int:
         """Only small networks gain from more than one image."""
@@ -79,12 +78,12 @@ class CpuBackend(Backend):
             return super().resize(images, fits)
         channels = self.graph.image.channels
         width, height = fits[0].canvas
-        batch = memory.empty_map(len(images), channels, height, width, dtype=torch.float32)
-        for canvas, pixels, fit in zip(batch.permute(0, 2, 3, 1), images, fits, strict=True):
+        batch = np.empty((len(images), height, width, channels), np.float32)
+        for canvas, pixels, fit in zip(batch, images, fits, strict=True):
             if pixels.shape != (fit.source[1], fit.source[0], channels):
                 raise DarknetError(f"Expected {channels} channels of {fit.source}: {pixels.shape}.")
             if fit.inner != fit.canvas:
-                canvas.fill_(CANVAS_GREY)
+                canvas.fill(CANVAS_GREY)
             rows = fit.rows
             columns = fit.columns
             self.kernels.resample(
@@ -103,4 +102,4 @@ class CpuBackend(Backend):
                 out_pitch=width * channels,
                 scratch=pixels[0].size + 2 * LANES,
             )
-        return batch
+        return torch.from_numpy(batch.transpose(0, 3, 1, 2))

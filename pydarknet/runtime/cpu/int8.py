@@ -11,7 +11,7 @@ from pydarknet.model.layers.convolution import Convolutional
 from pydarknet.model.weights import Ranges
 from pydarknet.network import Network
 from pydarknet.runtime.cpu import onednn
-from pydarknet.runtime.cpu.convolutions import CpuConv, PackedConv, kernels_can_finish
+from pydarknet.runtime.cpu.convolutions import CpuConv, TorchConv, kernels_can_finish
 from pydarknet.runtime.cpu.kernels import ACTIVATION_CODES, LANES
 from pydarknet.runtime.cpu.memory import dense, empty_map
 from pydarknet.runtime.rewrite import count_readers
@@ -54,8 +54,8 @@ class Int8Conv(CpuConv):
         kernels: Any,
         extremes: list[list[float]],
     ) -> None:
-        self.extremes = extremes
-        super().__init__(layer, weight, bias, dtype, kernels)
+        super().__init__(layer, dtype, kernels)
+        self._pack(weight, bias, extremes)
         self.incoming = "linear"
         """The activation that it applies to its input."""
         self.unfused = layer.activation
@@ -64,8 +64,8 @@ class Int8Conv(CpuConv):
     def accepts(cls, layer: Convolutional, dtype: torch.dtype) -> bool:
         return layer.groups == 1 and layer.inputs[0].channels % LANES == 0
 
-    def pack(self, weight: Tensor, bias: Tensor) -> None:
-        low, high = weight.new_tensor(self.extremes)
+    def _pack(self, weight: Tensor, bias: Tensor, extremes: list[list[float]]) -> None:
+        low, high = weight.new_tensor(extremes)
         low = low.clamp(max=0)
         spans = (high.clamp(min=0) - low).clamp(min=1e-6)
         # Halfway to one range for all channels: a few images understate a quiet channel's range.
@@ -121,7 +121,7 @@ def adopt_activations(
         has_residual = len(sources[inputs[0]]) > 1
         if readers[inputs[0]] > 1 or has_residual:
             continue
-        if isinstance(source, PackedConv | Int8Conv) and kernels_can_finish(source.layer):
+        if isinstance(source, TorchConv | Int8Conv) and kernels_can_finish(source.layer):
             block.incoming = source.unfused
             source.unfused = "linear"
 

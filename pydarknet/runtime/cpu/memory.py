@@ -4,10 +4,12 @@ import ctypes
 import functools
 import platform
 
+import numpy as np
 import torch
 from torch import Tensor
 
 _CPU = torch.device("cpu")
+CACHE_LINE = 64
 LARGEST_REUSED_MAP = 24 << 20
 """Left to itself, glibc reuses maps up to about this size. Larger ones it faults in anew."""
 _M_TRIM_THRESHOLD = -1
@@ -19,9 +21,26 @@ def empty_map(*shape: int, dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype, device=_CPU, memory_format=torch.channels_last)
 
 
+def long_lived(size: int) -> Tensor:
+    """Zeroed bytes from the start of a cache line. Unlike torch, NumPy asks for huge pages."""
+    values = np.zeros(size + CACHE_LINE, np.uint8)
+    start = -values.ctypes.data % CACHE_LINE
+    return torch.from_numpy(values[start : start + size])
+
+
 def dense(x: Tensor) -> Tensor:
     """The map in that layout, with no gaps."""
     return x.contiguous(memory_format=torch.channels_last)
+
+
+def pitch_of(x: Tensor) -> int:
+    """The items from one pixel to the next, or 0 unless it is some channels of a dense map."""
+    images, channels, height, width = x.shape
+    spans = [(3, width, 1), (2, height, width), (0, images, height * width)]
+    pitches = {x.stride(axis) / pixels for axis, length, pixels in spans if length > 1}
+    pitch = min(pitches, default=channels)
+    is_regular = len(pitches) <= 1 and pitch >= channels and pitch % 1 == 0
+    return int(pitch) if is_regular and (channels == 1 or x.stride(1) == 1) else 0
 
 
 @functools.cache

@@ -1,13 +1,12 @@
-"""Picks an algorithm for each convolution on the CPU: by rule, or by timing them."""
+"""Picks an algorithm for each convolution on the CPU: by estimate, or by timing the likeliest."""
 
 import json
 import math
 import platform
 import statistics
 import time
-from collections.abc import Iterator
 from contextlib import suppress
-from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,40 +19,46 @@ from pydarknet.model.weights import Ranges
 from pydarknet.runtime.cpu import convolutions, winograd
 from pydarknet.runtime.cpu.convolutions import CpuConv
 from pydarknet.runtime.cpu.int8 import Int8Conv
+from pydarknet.runtime.cpu.kernels.schemes import F2, F4, F6, POLYPHASE
 from pydarknet.runtime.cpu.memory import empty_map
-from pydarknet.util import files, writing
+from pydarknet.util import files, machine, writing
 
-ALGORITHMS: dict[str, type[CpuConv]] = {
-    "direct": convolutions.PackedConv,
-    "pointwise": convolutions.PointwiseConv,
-    "depthwise": convolutions.DepthwiseConv,
-    "fused": winograd.FusedWinograd,
-    "winograd2": winograd.BandedWinograd2,
-    "winograd4": winograd.BandedWinograd,
-    "streamed2": winograd.StreamedWinograd2,
-    "streamed4": winograd.StreamedWinograd,
+ALGORITHMS: dict[str, tuple[Any, dict[str, int]]] = {
+    "torch": (convolutions.TorchConv, {}),
+    "pointwise": (convolutions.PointwiseConv, {}),
+    "depthwise": (convolutions.DepthwiseConv, {}),
+    "windowed": (convolutions.WindowedConv, {}),
+    "fused 4": (winograd.FusedWinograd, {"scheme": F4}),
+    "fused 6": (winograd.FusedWinograd, {"scheme": F6}),
+    "fused polyphase": (winograd.FusedWinograd, {"scheme": POLYPHASE}),
+    "streamed 2": (winograd.StreamedWinograd, {"scheme": F2}),
+    "streamed 4": (winograd.StreamedWinograd, {"scheme": F4}),
+    "streamed 6": (winograd.StreamedWinograd, {"scheme": F6}),
+    "streamed polyphase": (winograd.StreamedWinograd, {"scheme": POLYPHASE}),
 }
-_WORKING_BYTES = 370e6
-"""Unless measuring, what live maps and the growth of transformed weights may take together."""
+_MOST_GROWTH_BYTES = 1.3e9
+"""What transformed weights may add to the plain ones, if a quarter of free memory is not less."""
+_MOST_TIMED = 3
 _NOISE = 0.07
-"""Another algorithm must beat the usual one by more than this share of its time."""
+"""Another algorithm must beat the estimate's choice by more than this share of its time."""
 
 
 class AlgorithmSelector:
     """With `measure`, it times the algorithms, and keeps the winners in the user's cache."""
 
-    def __init__(
-        self, graph: Graph, kernels: ModuleType | None, ranges: Ranges, measure: bool
-    ) -> None:
+    def __init__(self, graph: Graph, kernels: Any, ranges: Ranges, measure: bool) -> None:
         self._kernels = kernels
         self._ranges = ranges
         self._measure = measure
-        self._room = max(_WORKING_BYTES - 5 * graph.largest_map_bytes, _WORKING_BYTES / 3)
-        machine = f"{__version__}-{torch.__version__}-{platform.node()}-{torch.get_num_threads()}"
-        self._path = files.cache_folder() / f"tuning-{machine}.json"
+        self._room = 0.0
+        if kernels:
+            quarter = machine.free_memory() / 4 - 3 * graph.largest_map_bytes
+            self._room = max(min(quarter, _MOST_GROWTH_BYTES), 0)
+        name = f"{__version__}-{torch.__version__}-{platform.node()}-{torch.get_num_threads()}"
+        self._path = files.cache_folder() / f"tuning-{name}.json"
         self._winners: dict[str, str] = {}
+        self._has_news = False
         if measure:
-            self._room = math.inf
             with suppress(OSError, ValueError, TypeError):
                 self._winners = dict(json.loads(self._path.read_bytes()))
 
@@ -63,39 +68,45 @@ class AlgorithmSelector:
         """The module for one layer."""
 
         def build(name: str) -> CpuConv:
-            return ALGORITHMS[name](layer, weight, bias, dtype, self._kernels)
-
-        def growth(name: str) -> float:
-            return ALGORITHMS[name].growth * weight.numel() * dtype.itemsize
+            kind, options = ALGORITHMS[name]
+            return kind(layer, weight, bias, dtype, self._kernels, **options)
 
         if layer.index in self._ranges and Int8Conv.accepts(layer, dtype) and not is_small(layer):
             return Int8Conv(layer, weight, bias, dtype, self._kernels, self._ranges[layer.index])
-        affordable = (name for name in _preferred(layer, dtype) if growth(name) <= self._room)
-        usual = next(name for name in affordable if self._can_run(name, layer, dtype))
-        self._room -= growth(usual)
-        if not self._measure:
-            return build(usual)
-
-        names = [name for name in ALGORITHMS if self._can_run(name, layer, dtype)]
-        if len(names) == 1:
-            return build(usual)
-        key = f"{layer.inputs[0]} {layer.filters} {layer.describe()} {dtype} {names}"
-        if self._winners.get(key) not in names:
-            x = empty_map(1, *layer.inputs[0], dtype=dtype).fill_(1)
-            self._winners[key] = _fastest({name: build(name) for name in names}, usual, x)
-        return build(self._winners[key])
+        likeliest = filter(self._compiles, self._ranked(layer, dtype))
+        name = next(likeliest)
+        if self._measure:
+            names = list(dict.fromkeys([name, *list(likeliest)[: _MOST_TIMED - 1], "torch"]))
+            key = f"{layer.inputs[0]} {layer.filters} {layer.describe()} {dtype} {names}"
+            if len(names) > 1 and self._winners.get(key) not in names:
+                x = empty_map(1, *layer.inputs[0], dtype=dtype).fill_(1)
+                self._winners[key] = _fastest({each: build(each) for each in names}, name, x)
+                self._has_news = True
+            name = self._winners[key] if len(names) > 1 else name
+        self._room -= _growth(name, layer)
+        return build(name)
 
     def save_timings(self) -> None:
         """Without a writable cache, the next start measures again."""
-        if self._measure:
+        if self._has_news:
             with suppress(DarknetError):
                 writing.write_json(self._path, self._winners)
 
-    def _can_run(self, name: str, layer: Convolutional, dtype: torch.dtype) -> bool:
-        algorithm = ALGORITHMS[name]
-        if not algorithm.accepts(layer, dtype) or (algorithm.needs and not self._kernels):
-            return False
-        return all(getattr(self._kernels, kernel).compiles() for kernel in algorithm.needs)
+    def _ranked(self, layer: Convolutional, dtype: torch.dtype) -> list[str]:
+        """Those that can compute a layer within the memory that is left, quickest first."""
+        if not self._kernels:
+            return ["torch"]
+        rates = convolutions.Rates.of(self._kernels)
+        seconds = {
+            name: kind.estimate(layer, dtype, rates, **options)
+            for name, (kind, options) in ALGORITHMS.items()
+            if kind.accepts(layer, dtype, **options) and _growth(name, layer) <= self._room
+        }
+        return sorted(seconds, key=seconds.__getitem__)
+
+    def _compiles(self, name: str) -> bool:
+        kind, _ = ALGORITHMS[name]
+        return all(getattr(self._kernels, kernel).compiles() for kernel in kind.needs)
 
 
 def is_small(layer: Convolutional) -> bool:
@@ -103,34 +114,19 @@ def is_small(layer: Convolutional) -> bool:
     return layer.flops() < 20e6 or layer.groups > 1
 
 
-def _preferred(layer: Convolutional, dtype: torch.dtype) -> Iterator[str]:
-    """What `compile=True` usually finds on Zen 5, short of holding large kernels four times."""
-    channels, height, width = layer.inputs[0]
-    weights = channels * layer.filters
-    cells = height * width
-    is_fp32 = dtype == torch.float32
-    yield "depthwise"
-    if is_small(layer) or (is_fp32 and weights <= 512 * 256):
-        yield "pointwise"
-    if cells >= 100 and weights <= (128 * 256 if is_fp32 else 64 * 128):
-        yield "fused"
-    products = "streamed" if is_fp32 and cells < 40 * 40 else "winograd"
-    if cells >= 24 * 24 and weights >= 128 * 128:
-        yield f"{products}4"
-        yield f"{products}2"
-    if cells >= 100 and weights >= 256 * 512:
-        yield f"{products}2"
-    yield "direct"
+def _growth(name: str, layer: Convolutional) -> float:
+    kind, options = ALGORITHMS[name]
+    return max(kind.weight_bytes(layer, **options) - 4 * math.prod(layer.kernel_shape), 0)
 
 
 def _fastest(modules: dict[str, CpuConv], usual: str, x: Tensor) -> str:
-    evictor = torch.zeros(32 << 20)
+    is_large = math.prod(modules[usual].layer.kernel_shape) > 100_000
+    evictor = torch.zeros(16 << 20 if is_large else 0, dtype=torch.float32, device="cpu")
     laps: dict[str, list[float]] = {name: [] for name in modules}
-    for _ in range(9):
+    for _ in range(5):
         for name, module in modules.items():
             # Inside a network, the input is in cache and a large kernel is not.
-            if math.prod(module.layer.kernel_shape) > 100_000:
-                evictor += 1
+            evictor += 1
             x *= 1
             start = time.perf_counter()
             module(x)

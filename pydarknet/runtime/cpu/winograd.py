@@ -1,204 +1,154 @@
-"""3x3 convolutions with a quarter, or four ninths, of the multiplications."""
+"""3x3 convolutions with a fraction of the multiplications."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pydarknet.model.layers.convolution import Convolutional
-from pydarknet.runtime.cpu import onednn
-from pydarknet.runtime.cpu.convolutions import CpuConv, as_residual, kernels_can_finish, panels
+from pydarknet.runtime.cpu.convolutions import (
+    CACHE_BYTES,
+    KernelConv,
+    Rates,
+    kernels_can_finish,
+    panels,
+)
 from pydarknet.runtime.cpu.kernels import LANES
-from pydarknet.runtime.cpu.memory import dense, empty_map
+from pydarknet.runtime.cpu.kernels.arguments import Ending, Map, Tiles
+from pydarknet.runtime.cpu.kernels.schemes import F2, SCHEMES
+from pydarknet.runtime.cpu.memory import empty_map, long_lived
 
-_KERNEL_TRANSFORMS = {
-    2: [[1, 0, 0], [1 / 2, 1 / 2, 1 / 2], [1 / 2, -1 / 2, 1 / 2], [0, 0, 1]],
-    4: [
-        [1 / 4, 0, 0],
-        [-1 / 6, -1 / 6, -1 / 6],
-        [-1 / 6, 1 / 6, -1 / 6],
-        [1 / 24, 1 / 12, 1 / 6],
-        [1 / 24, -1 / 12, 1 / 6],
-        [0, 0, 1],
-    ],
-}
-"""By the side of an output tile."""
 _BAND_BYTES = 4 << 20
+_GROUP_BYTES = 400 << 10
+_SHARED_CACHE_BYTES = 12 << 20
+_FLOPS_PER_TRANSFORM = 32
 
 
-class Winograd(CpuConv):
+class Winograd(KernelConv):
     """A 3x3 convolution as one matrix product per point of a transformed tile."""
 
-    tile = 4
-    points = 36
-    growth = 36 / 9 - 1
+    def __init__(self, *arguments: Any, scheme: int) -> None:
+        self.scheme = scheme
+        self.points = SCHEMES[scheme].side ** 2
+        super().__init__(*arguments)
 
     @classmethod
-    def accepts(cls, layer: Convolutional, dtype: torch.dtype) -> bool:
+    def accepts(cls, layer: Convolutional, dtype: torch.dtype, scheme: int = F2) -> bool:
         return (
             layer.size == 3
             and layer.side_padding == 1
             and layer.window_dilation == 1
             and layer.groups == 1
-            and layer.strides == (1, 1)
+            and layer.strides == (SCHEMES[scheme].stride,) * 2
             and layer.inputs[0].channels % LANES == 0
             and layer.filters % LANES == 0
             and kernels_can_finish(layer)
         )
 
-    def transformed(self, weight: Tensor) -> Tensor:
-        """A 3x3 kernel as (point and filter, channel)."""
-        transform = weight.new_tensor(_KERNEL_TRANSFORMS[self.tile])
-        points = torch.kron(transform, transform) @ weight.reshape(-1, 9).T
-        return points.reshape(-1, weight.shape[1])
+    @classmethod
+    def weight_bytes(cls, layer: Convolutional, scheme: int = F2) -> int:
+        return 4 * len(SCHEMES[scheme].kernel) ** 2 * layer.inputs[0].channels * layer.filters
 
-    def count_tiles(self, images: int, height: int, width: int) -> int:
+    @classmethod
+    def estimate(
+        cls, layer: Convolutional, dtype: torch.dtype, rates: Rates, scheme: int = F2
+    ) -> float:
+        filters, height, width = layer.shape
+        channels = layer.inputs[0].channels
+        tile = SCHEMES[scheme].tile
+        tiles = math.ceil(height / tile) * math.ceil(width / tile)
+        points = (tiles + -tiles % 4) * SCHEMES[scheme].side ** 2
+        weight_bytes = cls.weight_bytes(layer, scheme)
+        flops = 2 * points * channels * filters
+        products = rates.overlapped(flops, weight_bytes)
+        values = points * (channels + filters)
+        transforms = _FLOPS_PER_TRANSFORM * values / rates.flops
+        return products + transforms + cls.traffic(tiles, values, weight_bytes) / rates.cache_bytes
+
+    @classmethod
+    def traffic(cls, tiles: int, values: int, weight_bytes: int) -> float:
+        """The bytes that go between the cores' own caches and the shared one."""
+        raise NotImplementedError
+
+    def pack(self, weight: Tensor) -> None:
+        self.span = self.best_span()
+        transform = weight.new_tensor(SCHEMES[self.scheme].kernel)
+        taps = panels(weight, self.span).view(-1, 9, self.span).transpose(0, 1).flatten(1)
+        self.weights = long_lived(self.weight_bytes(self.layer, self.scheme)).view(torch.float32)
+        """By point, panel, channel and filter."""
+        torch.mm(torch.kron(transform, transform), taps, out=self.weights.view(-1, taps.shape[1]))
+
+    def count_tiles(self, images: int, out: Map) -> int:
         """How many tiles cover a batch."""
-        return images * math.ceil(height / self.tile) * math.ceil(width / self.tile)
+        tile = SCHEMES[self.scheme].tile
+        return images * math.ceil(out.height / tile) * math.ceil(out.width / tile)
 
 
 class FusedWinograd(Winograd):
-    """In one kernel, for layers whose weights stay in cache. Its products are always float32."""
+    """In one kernel, for layers whose weights stay in cache."""
 
     needs = ("tiles_fused",)
-    only_kernels = True
-
-    def pack(self, weight: Tensor, bias: Tensor) -> None:
-        self.span = self.best_span()
-        self.weights = panels(self.transformed(weight), self.span)
-        self.bias = bias
-        filters, channels = weight.shape[:2]
-        self.group = self.kernels.BLOCK * (1 if filters * channels <= 64 * 64 else 3)
-
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        images, channels, height, width = x.shape
-        filters = self.layer.filters
-        out = empty_map(images, filters, height, width, dtype=self.dtype)
-        self.kernels.tiles_fused(
-            x=dense(x),
-            height=height,
-            width=width,
-            channels=channels,
-            filters=filters,
-            count=self.count_tiles(images, height, width),
-            group=self.group,
-            span=self.span,
-            weights=self.weights,
-            bias=self.bias,
-            activation=self.activation_code,
-            residual=as_residual(residual, out),
-            out=out,
-            scratch=self.points * (self.group + 1) * (channels + filters),
-        )
-        return out
-
-
-class BandedWinograd(Winograd):
-    """Tiles go through in bands that stay in cache. The products are a grouped 1x1 convolution."""
-
-    needs: tuple[str, ...] = ("tiles_in", "tiles_out")
 
     @classmethod
-    def accepts(cls, layer: Convolutional, dtype: torch.dtype) -> bool:
-        # Products in bf16 would suffer from the larger transform.
-        return super().accepts(layer, dtype) and (dtype == torch.float32 or cls.tile == 2)
+    def traffic(cls, tiles: int, values: int, weight_bytes: int) -> float:
+        passes = max(tiles / 48, 2) if weight_bytes > CACHE_BYTES else 0
+        return passes * weight_bytes * (1 if weight_bytes < _SHARED_CACHE_BYTES else 4)
 
-    def pack(self, weight: Tensor, bias: Tensor) -> None:
-        self.bias = bias
-        channels, height, width = self.layer.inputs[0]
-        _, band = self._bands(self.count_tiles(1, height, width))[0]
-        kernel = self.transformed(weight)[..., None, None].to(self.dtype)
-        input_shape = 1, self.points * channels, 1, band
-        self.conv = onednn.Convolution(kernel, None, input_shape, groups=self.points)
+    def compute(self, x: Map, images: int, ending: Ending) -> None:
+        floats = self.points * (x.channels + ending.out.channels)
+        block = self.kernels.BLOCK
+        group = block * min(max(_GROUP_BYTES // (4 * floats * block), 2), 4)
+        self.kernels.tiles_fused(
+            x=x,
+            scheme=self.scheme,
+            count=self.count_tiles(images, ending.out),
+            group=group,
+            weights=self.weights,
+            span=self.span,
+            ending=ending,
+            scratch=2 * self.kernels.PATCH + group * floats + 2 * LANES * self.points,
+        )
 
-    def multiply(self, tiles: Tensor) -> Tensor:
-        """The products of a band."""
-        return dense(self.conv(tiles))
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        x = dense(x)
-        images, channels, height, width = x.shape
-        filters = self.layer.filters
-        out = empty_map(images, filters, height, width, dtype=self.dtype)
-        addend = as_residual(residual, out)
-        for first, count in self._bands(self.count_tiles(images, height, width)):
-            tiles = empty_map(1, self.points * channels, 1, count, dtype=self.dtype)
-            self.kernels.tiles_in(
-                x=x,
-                height=height,
-                width=width,
-                channels=channels,
-                tile=self.tile,
-                first=first,
+class StreamedWinograd(Winograd):
+    """For few tiles and weights that come from memory. Tiles go through in bands."""
+
+    needs = ("tiles_in", "tiles_times_weights", "tiles_out")
+
+    @classmethod
+    def traffic(cls, tiles: int, values: int, weight_bytes: int) -> float:
+        return 24 * values  # Written, read, and once more on the other core, in float32.
+
+    def compute(self, x: Map, images: int, ending: Ending) -> None:
+        patches = 2 * self.kernels.PATCH
+        for first, count in self.bands(self.count_tiles(images, ending.out)):
+            band = {"scheme": self.scheme, "first": first, "count": count, "scratch": patches}
+            tiles = self.empty_tiles(count, x.channels)
+            self.kernels.tiles_in(x=x, tiles=tiles, **band)
+            products = self.empty_tiles(count, ending.out.channels)
+            self.kernels.tiles_times_weights(
+                tiles=tiles,
                 count=count,
-                out=tiles,
-                scratch=self.points * channels,
+                scheme=self.scheme,
+                weights=self.weights,
+                channels=x.channels,
+                filters=ending.out.channels,
+                span=self.span,
+                products=products,
             )
-            self.kernels.tiles_out(
-                products=self.multiply(tiles),
-                height=height,
-                width=width,
-                filters=filters,
-                tile=self.tile,
-                first=first,
-                count=count,
-                bias=self.bias,
-                activation=self.activation_code,
-                residual=addend,
-                out=out,
-                scratch=self.points * filters,
-            )
-        return out
+            self.kernels.tiles_out(products=products, ending=ending, **band)
 
-    def _bands(self, tiles: int) -> list[tuple[int, int]]:
+    def bands(self, tiles: int) -> list[tuple[int, int]]:
         """The first tile and the count of each band. They are about equal."""
-        depth = self.points * (self.layer.inputs[0].channels + self.layer.filters)
-        most = max(_BAND_BYTES // (depth * self.dtype.itemsize), 256)
+        floats = self.points * (self.layer.inputs[0].channels + self.layer.filters)
+        most = max(_BAND_BYTES // (4 * floats), 192)
         step = math.ceil(tiles / math.ceil(tiles / most))
         return [(first, min(step, tiles - first)) for first in range(0, tiles, step)]
 
-
-class StreamedWinograd(BandedWinograd):
-    """Float32 products that fetch their weights ahead, for few tiles and weights out of cache."""
-
-    needs = (*BandedWinograd.needs, "tiles_times_weights")
-    only_kernels = True
-
-    @classmethod
-    def accepts(cls, layer: Convolutional, dtype: torch.dtype) -> bool:
-        return super().accepts(layer, dtype) and dtype == torch.float32
-
-    def pack(self, weight: Tensor, bias: Tensor) -> None:
-        self.span = self.best_span()
-        self.weights = panels(self.transformed(weight), self.span)
-        self.bias = bias
-
-    def multiply(self, tiles: Tensor) -> Tensor:
-        count = tiles.shape[3]
-        room = count + self.kernels.BLOCK
-        channels = self.layer.inputs[0].channels
-        products = empty_map(1, self.points * self.layer.filters, 1, room, dtype=torch.float32)
-        self.kernels.tiles_times_weights(
-            tiles=tiles,
-            count=count,
-            points=self.points,
-            channels=channels,
-            filters=self.layer.filters,
-            span=self.span,
-            weights=self.weights,
-            products=products,
-            scratch=room * (channels + LANES),
-        )
-        return products
-
-
-class BandedWinograd2(BandedWinograd):
-    """With 2x2 tiles, which save less and waste less."""
-
-    tile = 2
-    points = 16
-    growth = 16 / 9 - 1
-
-
-class StreamedWinograd2(StreamedWinograd, BandedWinograd2):
-    """Streamed, with 2x2 tiles."""
+    def empty_tiles(self, count: int, channels: int) -> Tiles:
+        """With room for a whole last block, at distances that spread them over the cache."""
+        tile_step = channels + LANES
+        point_step = (count + -count % self.kernels.BLOCK) * tile_step + LANES
+        buffer: Any = empty_map(1, 1, self.points, point_step, dtype=torch.float32)
+        return Tiles(buffer, tile_step, point_step)

@@ -82,9 +82,9 @@ class Delta(nn.Module):
         """What heads must agree on to be taken at once."""
         return head.index
 
-    def reweigh(self, box: float, objectness: float, classes: float) -> None:
-        """From now on, scale the parts of the delta. The costs stay as they are."""
-        by_field = [box] * self.objectness_field + [objectness] + [classes] * self.heads[0].classes
+    def reweigh(self, box: float, classes: float) -> None:
+        """From now on, scale the box and class deltas. The costs stay as they are."""
+        by_field = [box] * self.objectness_field + [1] + [classes] * self.heads[0].classes
         self.gains = torch.tensor(by_field).float()
 
     def layout(self, maps: Sequence[Tensor], size: Size) -> Layout:

@@ -1,4 +1,4 @@
-"""Numba loops over channels-last maps, around and beside oneDNN's matrix products.
+"""Numba loops over channels-last maps.
 
 This file holds what their callers must agree with them on. It does not import Numba.
 """
@@ -8,19 +8,20 @@ import importlib
 import logging
 from types import ModuleType
 
-import torch
-
 from pydarknet.model.layers.activations import SLOPES
+from pydarknet.runtime.cpu import openmp
 
 log = logging.getLogger(__name__)
 LANES = 16
 """Floats in a vector."""
 MISH = -1
 SWISH = -2
+LOGISTIC = -3
 SLOPE_UNIT = 0.001
 ACTIVATION_CODES = {
     "mish": MISH,
     "swish": SWISH,
+    "logistic": LOGISTIC,
     **{name: round(slope / SLOPE_UNIT) for name, slope in SLOPES.items()},
 }
 """Kernels take only whole numbers. A code from 0 up is a slope."""
@@ -28,12 +29,10 @@ ACTIVATION_CODES = {
 
 @functools.cache
 def load_kernels() -> ModuleType | None:
-    """The kernels, if Numba can use OpenMP: its other thread pools fight with torch's."""
+    """The kernels, if torch has OpenMP threads for them to run on."""
     try:
-        if _start_openmp():
-            library = importlib.import_module(f"{__name__}.library")
-            library.try_launching()
-            return library
+        if openmp.runtime():
+            return importlib.import_module(f"{__name__}.library")
     except Exception as error:  # A newer Numba can break our use of its internals in any way.
         report_failure(error)
     return None
@@ -48,17 +47,3 @@ def report_failure(error: Exception) -> None:
 @functools.cache
 def _warn_once() -> None:
     log.warning("This Numba cannot build our CPU kernels. Results are the same, but come slower.")
-
-
-def _start_openmp() -> bool:
-    import numba
-
-    threads = torch.get_num_threads()
-    priority = numba.config.THREADING_LAYER_PRIORITY
-    numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
-    try:
-        numba.get_num_threads()  # Starts the pool, which resets OpenMP's thread count.
-    finally:
-        numba.config.THREADING_LAYER_PRIORITY = priority
-        torch.set_num_threads(threads)
-    return numba.threading_layer() == "omp"

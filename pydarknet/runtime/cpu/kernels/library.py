@@ -1,11 +1,12 @@
 """Every kernel. Modules get it from `load_kernels`, since importing it takes a moment."""
 
-from pydarknet.runtime.cpu.kernels.launch import try_launching
-from pydarknet.runtime.cpu.kernels.maps import activate, max_pool, quantize, resample
+from pydarknet.runtime.cpu.kernels.direct import RUN, depthwise, pointwise, windowed
+from pydarknet.runtime.cpu.kernels.launch import recording
+from pydarknet.runtime.cpu.kernels.maps import activate, max_pool, quantize, repeat, resample
 from pydarknet.runtime.cpu.kernels.product import BLOCK, WIDEST
-from pydarknet.runtime.cpu.kernels.tape import Tape
-from pydarknet.runtime.cpu.kernels.thin import depthwise, pointwise
+from pydarknet.runtime.cpu.kernels.tape import Arenas, Tape
 from pydarknet.runtime.cpu.kernels.tiles import (
+    PATCH,
     tiles_fused,
     tiles_in,
     tiles_out,
@@ -14,17 +15,22 @@ from pydarknet.runtime.cpu.kernels.tiles import (
 
 __all__ = [
     "BLOCK",
+    "PATCH",
+    "RUN",
     "WIDEST",
+    "Arenas",
     "Tape",
     "activate",
     "depthwise",
     "max_pool",
     "pointwise",
     "quantize",
+    "recording",
+    "repeat",
     "resample",
     "tiles_fused",
     "tiles_in",
     "tiles_out",
     "tiles_times_weights",
-    "try_launching",
+    "windowed",
 ]

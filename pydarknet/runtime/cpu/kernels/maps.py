@@ -2,14 +2,18 @@
 
 import math
 
-from pydarknet.runtime.cpu.kernels import LANES, MISH, SLOPE_UNIT
+from pydarknet.runtime.cpu.kernels import LANES, LOGISTIC, MISH, SLOPE_UNIT
+from pydarknet.runtime.cpu.kernels.arguments import Ending, Map
+from pydarknet.runtime.cpu.kernels.compiling import called, inlined
 from pydarknet.runtime.cpu.kernels.launch import Kernel, share
 from pydarknet.runtime.cpu.kernels.simd import (
+    BFLOAT16_FLAG,
     Buffer,
     Vector,
     broadcast,
-    inlined,
+    ceil_div,
     integer,
+    item,
     load,
     maximum,
     minimum,
@@ -18,6 +22,7 @@ from pydarknet.runtime.cpu.kernels.simd import (
     round_product,
     splat,
     store,
+    store_four,
     swap_red_and_blue,
     times_power_of_two,
     write,
@@ -36,27 +41,64 @@ def activated(x: Vector, activation: int) -> Vector:
     r = bounded - power * 0.693359375 + power * 2.12194440e-4  # ln 2: an exact part, and the rest
     series = 1 + r * (1 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720))))))
     e = times_power_of_two(series, power)
+    if activation == LOGISTIC:
+        return e / (e + 1)
     n = e * (e + 2) if activation == MISH else e + e  # tanh(softplus x) is n / (n + 2).
     return x * (n / (n + 2))
 
 
-@inlined
-def finish(x: Vector, activation: int, residual: Buffer, out: Buffer, to: int, count: int) -> None:
-    """Activate, add the residual unless its buffer is 0, and write."""
-    x = activated(x, activation)
-    if residual:
-        x = x + read(residual, to, count)
-    write(out, to, x, count)
+@called
+def finish(
+    sums: Buffer, step: int, ending: Ending, pixel: int, pixels: int, channel: int, channels: int
+) -> None:
+    """Add the bias, activate, add the residual and write, for some channels of some pixels."""
+    out = item(ending.out.buffer, pixel * ending.out.pitch + channel)
+    pitch = ending.out.pitch
+    activation = ending.activation
+    residual = item(ending.residual, pixel * ending.residual_pitch + channel)
+    is_plain = not (ending.residual or out & BFLOAT16_FLAG)
+    for c in range(0, channels, LANES):
+        bias = load(ending.bias, channel + c)
+        lanes = channels - c
+        if is_plain and activation >= 0 and lanes >= LANES:  # The usual case, free of branches.
+            for n in range(pixels):
+                store(out, n * pitch + c, activated(load(sums, n * step + c) + bias, activation))
+            continue
+        for n in range(pixels):
+            value = activated(load(sums, n * step + c) + bias, activation)
+            if ending.residual:
+                value = value + read(residual, n * ending.residual_pitch + c, lanes)
+            write(out, n * pitch + c, value, lanes)
+
+
+@called
+def copy(source: Buffer, step: int, out: Buffer, out_step: int, runs: int, length: int) -> None:
+    """Several runs of items, between buffers of either precision."""
+    for n in range(runs):
+        for c in range(0, length, LANES):
+            write(out, n * out_step + c, read(source, n * step + c, length - c), length - c)
 
 
 @Kernel
 def activate(
     thread: int, threads: int, x: Buffer, size: int, activation: int, residual: Buffer
 ) -> None:
-    """In place."""
+    """In place, on a dense map. The residual is added unless its buffer is 0."""
     start, stop = share(size // LANES, thread, threads)
     for at in range(start * LANES, stop * LANES, LANES):
-        finish(read(x, at, LANES), activation, residual, x, at, LANES)
+        value = activated(read(x, at, LANES), activation)
+        write(x, at, value + read(residual, at, LANES) if residual else value, LANES)
+
+
+@Kernel
+def repeat(thread: int, threads: int, x: Map, images: int, out: Map) -> None:
+    """Copy a map into one whose sides are a whole number of times as long."""
+    times = out.width // x.width
+    for line in range(*share(images * out.height, thread, threads)):
+        source = item(x.buffer, line // times * x.width * x.pitch)
+        for first in range(times):
+            target = item(out.buffer, (line * out.width + first) * out.pitch)
+            copy(source, x.pitch, target, times * out.pitch, x.width, x.channels)
 
 
 @Kernel
@@ -95,38 +137,36 @@ def quantize(
 def max_pool(
     thread: int,
     threads: int,
-    x: Buffer,
+    x: Map,
     images: int,
-    height: int,
-    width: int,
-    channels: int,
     size: int,
     stride: int,
     padding: int,
-    out: Buffer,
-    out_height: int,
-    out_width: int,
+    out: Map,
     scratch: Buffer,
 ) -> None:
     """Down each column into a row of scratch, then along that."""
-    pitch = width * channels
-    start, stop = share(images * out_height, thread, threads)
-    for line in range(start, stop):
-        image = line // out_height
-        top = line % out_height * stride - padding
-        for at in range(0, pitch, LANES):
-            best = splat(-math.inf)
-            for row in range(max(top, 0), min(top + size, height)):
-                best = maximum(best, read(x, (image * height + row) * pitch + at, pitch - at))
-            store(scratch, at, best)
-        for column in range(out_width):
-            left = column * stride - padding
-            to = (line * out_width + column) * channels
-            for c in range(0, channels, LANES):
-                best = splat(-math.inf)
-                for j in range(max(left, 0), min(left + size, width)):
-                    best = maximum(best, load(scratch, j * channels + c))
-                write(out, to + c, best, channels - c)
+    step = ceil_div(x.channels, LANES) * LANES
+    for line in range(*share(images * out.height, thread, threads)):
+        image, y = divmod(line, out.height)
+        top = y * stride - padding
+        for row in range(max(top, 0), min(top + size, x.height)):
+            pixels = item(x.buffer, (image * x.height + row) * x.width * x.pitch)
+            is_first = row == max(top, 0)
+            for column in range(x.width):
+                for c in range(0, x.channels, LANES):
+                    value = read(pixels, column * x.pitch + c, x.channels - c)
+                    to = column * step + c
+                    store(scratch, to, value if is_first else maximum(value, load(scratch, to)))
+        for column in range(out.width):
+            left = max(column * stride - padding, 0)
+            right = min(column * stride - padding + size, x.width)
+            to = (line * out.width + column) * out.pitch
+            for c in range(0, x.channels, LANES):
+                best = load(scratch, left * step + c)
+                for j in range(left + 1, right):
+                    best = maximum(best, load(scratch, j * step + c))
+                write(out.buffer, to + c, best, x.channels - c)
 
 
 @Kernel
@@ -164,4 +204,7 @@ def resample(
             value = left + broadcast(acrosses, x) * (right - left)
             if channels > 1:
                 value = swap_red_and_blue(value)
-            write(out, y * out_pitch + x * channels, value, channels)
+            if (out_width - x) * channels >= 4:  # The next pixels will write over the surplus.
+                store_four(out, y * out_pitch + x * channels, value)
+            else:
+                write(out, y * out_pitch + x * channels, value, channels)

@@ -9,7 +9,15 @@ from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
 from pydarknet.runtime.cpu.kernels import LANES
-from pydarknet.runtime.cpu.kernels.simd import FAST, FLOATS, Buffer, inlined, offset, repeat
+from pydarknet.runtime.cpu.kernels.compiling import called
+from pydarknet.runtime.cpu.kernels.simd import (
+    FAST,
+    FLOATS,
+    Buffer,
+    ceil_div,
+    offset,
+    repeat,
+)
 
 _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 BLOCK, WIDEST = (8, 3 * LANES) if "+avx512f" in _FEATURES else (6, LANES)
@@ -31,7 +39,7 @@ def _product(vectors: int, block: int = BLOCK) -> Any:
     """An intrinsic for `block` rows times a panel that is `vectors` wide."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        rows, step, panel, depth, out, out_step, upcoming = values
+        rows, step, line_step, panel, lines, depth, out, out_step, upcoming, pace = values
 
         def place(buffer: Any, index: Any, kind: Any) -> Any:
             start = builder.inttoptr(buffer, ir.FloatType().as_pointer())
@@ -43,11 +51,13 @@ def _product(vectors: int, block: int = BLOCK) -> Any:
 
         pairs = [(row, vector) for row in range(block) for vector in range(vectors)]
         sums = {pair: cgutils.alloca_once_value(builder, FLOATS(None)) for pair in pairs}
-        with cgutils.for_range(builder, depth) as loop:
-            _prefetch(builder, place(upcoming, index(loop.index, LANES, 0), ir.IntType(8)))
+        with cgutils.for_range(builder, lines) as line, cgutils.for_range(builder, depth) as loop:
+            column = builder.add(builder.mul(line.index, line_step), loop.index)
+            term_number = builder.add(builder.mul(line.index, depth), loop.index)
+            _prefetch(builder, place(upcoming, builder.mul(term_number, pace), ir.IntType(8)))
             for (row, vector), total in sums.items():  # LLVM merges the repeated loads.
-                x = builder.load(place(rows, index(step, row, loop.index), ir.FloatType()))
-                at = index(loop.index, vectors * LANES, vector * LANES)
+                x = builder.load(place(rows, index(step, row, column), ir.FloatType()))
+                at = index(term_number, vectors * LANES, vector * LANES)
                 weights = builder.load(place(panel, at, FLOATS), align=4)
                 term = builder.fmul(repeat(builder, x), weights, flags=FAST)
                 builder.store(builder.fadd(builder.load(total), term, flags=FAST), total)
@@ -55,33 +65,41 @@ def _product(vectors: int, block: int = BLOCK) -> Any:
             to = place(out, index(out_step, row, vector * LANES), FLOATS)
             builder.store(builder.load(total), to, align=4)
 
-    return intrinsic(lambda _, a, b, c, d, e, f, g: (types.none(*[types.intp] * 7), generate))
+    return intrinsic(
+        lambda _, a, b, c, d, e, f, g, h, i, j: (types.none(*[types.intp] * 10), generate)
+    )
 
 
 _one, _two, _three = map(_product, (1, 2, 3))
 _half_one, _half_two, _half_three = (_product(vectors, BLOCK // 2) for vectors in (1, 2, 3))
 
 
-@inlined
+@called
 def multiply(
     rows: Buffer,
-    step: int,
+    steps: tuple[int, int],
     count: int,
     panel: Buffer,
-    depth: int,
+    depths: tuple[int, int],
     span: int,
     out: Buffer,
     out_step: int,
 ) -> None:
-    """out[:count, :span] = rows[:count, :depth] @ panel[:depth, :span], for a span of 16, 32 or 48.
+    """out[:count, :span] = rows[:count] @ panel, for a span of 16, 32 or 48.
 
-    The count is rounded up to half a block. Meanwhile, the next panel is fetched from memory.
+    A row comes in lines: `depths` is their number and their length, and `steps` leads to the next
+    row and to the next line. The count is rounded up to half a block. Meanwhile, the next panel is
+    fetched from memory, at a pace that ends with the last block.
     """
+    step, line_step = steps
+    lines, length = depths
+    depth = lines * length
     upcoming = offset(panel, depth * span)
+    pace = min(ceil_div(span, ceil_div(count, BLOCK)), LANES)
     for first in range(0, count, BLOCK):
         block = offset(rows, first * step)
         sums = offset(out, first * out_step)
-        job = block, step, panel, depth, sums, out_step, upcoming
+        job = block, step, line_step, panel, lines, length, sums, out_step, upcoming, pace
         is_whole = count - first > BLOCK // 2
         if span == LANES or WIDEST == LANES:
             _one(*job) if is_whole else _half_one(*job)
@@ -89,4 +107,4 @@ def multiply(
             _two(*job) if is_whole else _half_two(*job)
         else:
             _three(*job) if is_whole else _half_three(*job)
-        upcoming = offset(upcoming, depth * LANES)
+        upcoming = offset(upcoming, depth * pace)

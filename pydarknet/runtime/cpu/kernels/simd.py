@@ -12,11 +12,12 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.core.cgutils import get_or_insert_function
 from numba.extending import intrinsic, models, overload, register_model
 
 from pydarknet.runtime.cpu.kernels import LANES
+from pydarknet.runtime.cpu.kernels.compiling import inlined
 
 Buffer = int
 Vector = Any
@@ -181,6 +182,22 @@ def _to_bytes(builder: Any, vector: Any) -> Any:
     return builder.trunc(whole, ir.VectorType(_BYTE, LANES))
 
 
+def vector_at(builder: Any, buffer: Any, index: Any) -> Any:
+    """LLVM code for the place of a vector of float32."""
+    start = builder.inttoptr(buffer, _FLOAT.as_pointer())
+    return builder.bitcast(builder.gep(start, [index]), FLOATS.as_pointer())
+
+
+def _store_first(count: int) -> Any:
+    def emit(builder: Any, place: Any, vector: Any) -> None:
+        lanes = builder.shuffle_vector(
+            vector, vector, ir.VectorType(_WORD, count)(list(range(count)))
+        )
+        builder.store(lanes, builder.bitcast(place, lanes.type.as_pointer()), align=4)
+
+    return _access(_FLOAT, types.none, [_VECTOR], emit)
+
+
 def _load(builder: Any, place: Any) -> Any:
     return builder.load(builder.bitcast(place, FLOATS.as_pointer()), align=4)
 
@@ -203,19 +220,20 @@ _write_floats = _writer(_FLOAT, lambda _, x: x)
 _read_bf16 = _reader(_HALF, _from_bf16)
 _write_bf16 = _writer(_HALF, _to_bf16)
 
-inlined = njit(
-    forceinline=True,
-    error_model="numpy",
-    no_cpython_wrapper=True,
-    no_cfunc_wrapper=True,
-    _nrt=False,
-)
+_store_half = _store_first(LANES // 2)
+store_four = _store_first(4)
 
 
 @inlined
 def offset(buffer: Buffer, floats: int) -> Buffer:
     """The buffer that starts so many float32 values further on."""
     return buffer + FLOAT_BYTES * floats
+
+
+@inlined
+def item(buffer: Buffer, index: int) -> Buffer:
+    """Like `offset`, in a buffer of either precision."""
+    return buffer + (FLOAT_BYTES // 2 if buffer & BFLOAT16_FLAG else FLOAT_BYTES) * index
 
 
 @inlined
@@ -229,6 +247,8 @@ def read(buffer: Buffer, index: int, count: int) -> Vector:
     """The first `count` lanes from a map, and zeros in the rest."""
     if buffer & BFLOAT16_FLAG:
         return _read_bf16(buffer - BFLOAT16_FLAG, index, count)
+    if count >= LANES:
+        return load(buffer, index)
     return _read_floats(buffer, index, count)
 
 
@@ -239,5 +259,9 @@ def write(buffer: Buffer, index: int, vector: Vector, count: int) -> None:
         _write_bf16(buffer - BFLOAT16_FLAG, index, vector, count)
     elif count >= LANES:
         store(buffer, index, vector)
+    elif count == LANES // 2:  # Before AVX-512, AMD's masked stores are very slow.
+        _store_half(buffer, index, vector)
+    elif count == 4:
+        store_four(buffer, index, vector)
     else:
         _write_floats(buffer, index, vector, count)

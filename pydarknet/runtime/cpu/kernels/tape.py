@@ -1,17 +1,19 @@
-"""Many kernel calls as one launch. In a small network, Python takes a third of the time."""
+"""Many kernel calls as one launch, over memory that is used again."""
 
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from pydarknet.runtime.cpu.kernels.launch import as_numbers, launch, recording
+from pydarknet.runtime.cpu.memory import CACHE_LINE, long_lived
 
-_ABSOLUTE, _SOURCE, _RESULT, _ARENA = range(4)
-"""What a number in a job is counted from."""
-_CACHE_LINE = 64
+_ABSOLUTE = 0
+_ARENA = 1
+"""What a number in a job is counted from. The sources and the results follow."""
 
 
 class _Lifetime(NamedTuple):
@@ -26,50 +28,82 @@ class _Allocation(NamedTuple):
     last_step: int
 
 
-class Tape:
-    """Replays a function of one dense map that does nothing but allocate maps and call kernels.
+class Arenas:
+    """Working memory for one engine's tapes. There is one for each thread that runs at once."""
 
-    Every 4-D tensor is taken for a map, and every other for weights that outlive the tape. Each
-    call has its own memory, so threads may share it.
+    def __init__(self) -> None:
+        self._free: list[Tensor] = []
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def borrowed(self, size: int) -> Iterator[Tensor]:
+        """At least so many bytes."""
+        with self._lock:
+            arena = self._free.pop() if self._free else None
+        if arena is None or len(arena) < size:
+            arena = long_lived(size)
+        yield arena
+        self._free.append(arena)
+
+
+class Tape:
+    """Replays a function of dense maps that does nothing but make maps and views, and call kernels.
+
+    Every 4-D tensor is taken for a map, and every other for weights that outlive the tape. Threads
+    may share it.
     """
 
-    def __init__(self, function: Callable[[Tensor], Tensor], source: Tensor) -> None:
+    def __init__(
+        self, function: Callable[..., list[Tensor]], sources: Sequence[Tensor], arenas: Arenas
+    ) -> None:
         with recording() as jobs:
-            result = function(source)
+            results = function(*sources)
         uses = [
             (step, place, x)
             for step, job in enumerate(jobs)
             for place, x in enumerate(job)
             if isinstance(x, Tensor) and x.ndim == 4
         ]
-        homes = {source.data_ptr(): (_SOURCE, 0), result.data_ptr(): (_RESULT, 0)}
+        outer = {_base(x): x for x in [*sources, *results]}
+        homes = {base: (origin, 0) for origin, base in enumerate(outer, _ARENA + 1)}
         lifetimes: dict[int, _Lifetime] = {}
         for step, _, x in uses:
-            address = x.data_ptr()
-            if address not in homes:
-                first_step = lifetimes[address].first_step if address in lifetimes else step
-                lifetimes[address] = _Lifetime(first_step, step, x.nbytes + -x.nbytes % _CACHE_LINE)
+            base = _base(x)
+            if base not in homes:
+                first_step = lifetimes[base].first_step if base in lifetimes else step
+                size = x.untyped_storage().nbytes()
+                lifetimes[base] = _Lifetime(first_step, step, size + -size % CACHE_LINE)
         allocations = _allocate(lifetimes.values())
-        for address, allocation in zip(lifetimes, allocations, strict=True):
-            homes[address] = _ARENA, allocation.start
+        for base, allocation in zip(lifetimes, allocations, strict=True):
+            homes[base] = _ARENA, allocation.start
 
-        self._numbers = np.array([as_numbers(job) for job in jobs], np.int64)
+        self._numbers = as_numbers(jobs)
         self._origins = np.full_like(self._numbers, _ABSOLUTE)
         for step, place, x in uses:
-            origin, start = homes[x.data_ptr()]
+            origin, start = homes[_base(x)]
             self._origins[step, place] = origin
-            self._numbers[step, place] += start - x.data_ptr()
+            self._numbers[step, place] += start - _base(x)
+        self._arenas = arenas
         self._arena_bytes = max((allocation.stop for allocation in allocations), default=0)
-        self._shape = result.shape
-        self._strides = result.stride()
-        self._dtype = result.dtype
+        fresh = list(outer.values())[len(sources) :]
+        self._fresh = [(x.untyped_storage().nbytes() // x.itemsize, x.dtype) for x in fresh]
+        self._views = [
+            (list(outer).index(_base(x)), x.shape, x.stride(), x.storage_offset()) for x in results
+        ]
 
-    def __call__(self, source: Tensor) -> Tensor:
-        result = source.new_empty_strided(self._shape, self._strides, dtype=self._dtype)
-        arena = source.new_empty(self._arena_bytes, dtype=torch.uint8)
-        origins = np.array([0, source.data_ptr(), result.data_ptr(), arena.data_ptr()], np.int64)
-        launch(self._numbers + origins[self._origins])
-        return result
+    def __call__(self, *sources: Tensor) -> list[Tensor]:
+        outer = [*sources, *(sources[0].new_empty(n, dtype=dtype) for n, dtype in self._fresh)]
+        with self._arenas.borrowed(self._arena_bytes) as arena:
+            origins = np.array([0, arena.data_ptr(), *(x.data_ptr() for x in outer)], np.int64)
+            launch(self._numbers + origins[self._origins])
+        return [
+            outer[n].as_strided(shape, strides, outer[n].storage_offset() + start)
+            for n, shape, strides, start in self._views
+        ]
+
+
+def _base(x: Tensor) -> int:
+    return x.untyped_storage().data_ptr()
 
 
 def _allocate(lifetimes: Iterable[_Lifetime]) -> list[_Allocation]:

@@ -1,285 +1,190 @@
-"""Kernels for Winograd's F(2x2, 3x3) and F(4x4, 3x3)."""
+"""Kernels for Winograd's convolutions."""
 
 from pydarknet.runtime.cpu.kernels import LANES
+from pydarknet.runtime.cpu.kernels.arguments import Ending, Map, Tiles
+from pydarknet.runtime.cpu.kernels.compiling import called, inlined
 from pydarknet.runtime.cpu.kernels.launch import Kernel, share
-from pydarknet.runtime.cpu.kernels.maps import finish
-from pydarknet.runtime.cpu.kernels.product import BLOCK, multiply
+from pydarknet.runtime.cpu.kernels.maps import copy, finish
+from pydarknet.runtime.cpu.kernels.product import multiply
+from pydarknet.runtime.cpu.kernels.schemes import SCHEMES
 from pydarknet.runtime.cpu.kernels.simd import (
+    BFLOAT16_FLAG,
     Buffer,
     ceil_div,
-    inlined,
-    load,
+    item,
     offset,
-    read,
-    splat,
-    store,
-    write,
 )
+from pydarknet.runtime.cpu.kernels.transforms import transform_in, transform_out
 
-
-@inlined
-def _input_line(tile: int, d: Buffer, at: int, step: int, out: Buffer, to: int) -> None:
-    """Winograd's input transform along one line."""
-    d0 = load(d, at)
-    d1 = load(d, at + step)
-    d2 = load(d, at + 2 * step)
-    d3 = load(d, at + 3 * step)
-    if tile == 2:
-        v0 = d0 - d2
-        v1 = d1 + d2
-        v2 = d2 - d1
-        v3 = d1 - d3
-    else:
-        d4 = load(d, at + 4 * step)
-        d5 = load(d, at + 5 * step)
-        # The points 1 and -1 share an even and an odd part, and so do 2 and -2.
-        even_1 = d4 - 4 * d2
-        odd_1 = d3 - 4 * d1
-        even_2 = d4 - d2
-        odd_2 = 2 * (d3 - d1)
-        v0 = 4 * d0 - 5 * d2 + d4
-        v1 = even_1 + odd_1
-        v2 = even_1 - odd_1
-        v3 = even_2 + odd_2
-        write(out, to + 4 * step, even_2 - odd_2, LANES)
-        write(out, to + 5 * step, 4 * d1 - 5 * d3 + d5, LANES)
-    write(out, to, v0, LANES)
-    write(out, to + step, v1, LANES)
-    write(out, to + 2 * step, v2, LANES)
-    write(out, to + 3 * step, v3, LANES)
-
-
-@inlined
-def _output_line(tile: int, m: Buffer, at: int, step: int, out: Buffer, to: int) -> None:
-    """Winograd's output transform along one line."""
-    m0 = read(m, at, LANES)
-    m1 = read(m, at + step, LANES)
-    m2 = read(m, at + 2 * step, LANES)
-    m3 = read(m, at + 3 * step, LANES)
-    even_1 = m1 + m2
-    odd_1 = m1 - m2
-    if tile == 2:
-        store(out, to, m0 + even_1)
-        store(out, to + step, odd_1 - m3)
-    else:
-        m4 = read(m, at + 4 * step, LANES)
-        m5 = read(m, at + 5 * step, LANES)
-        even_2 = m3 + m4
-        odd_2 = m3 - m4
-        store(out, to, m0 + even_1 + even_2)
-        store(out, to + step, odd_1 + 2 * odd_2)
-        store(out, to + 2 * step, even_1 + 4 * even_2)
-        store(out, to + 3 * step, odd_1 + 8 * odd_2 + m5)
+CHUNK = 64
+"""Channels that are transformed at once, so that a patch stays in the first cache."""
+PATCH = max(scheme.side for scheme in SCHEMES) ** 2 * CHUNK
+_GEOMETRY = tuple((each.side, each.tile, each.stride, len(each.kernel)) for each in SCHEMES)
 
 
 @inlined
 def _corner(number: int, height: int, width: int, tile: int) -> tuple[int, int, int]:
-    """The image, top and left of a tile."""
+    """The image, top and left of a tile, in a map of this size."""
     down = ceil_div(height, tile)
     across = ceil_div(width, tile)
     image = number // (down * across)
     return image, number // across % down * tile, number % across * tile
 
 
-@inlined
-def _tile_in(
-    x: Buffer,
-    height: int,
-    width: int,
-    channels: int,
-    tile: int,
-    number: int,
-    out: Buffer,
-    to: int,
-    patch: Buffer,
-) -> None:
-    """Write one transformed tile as (point, channel)."""
-    image, top, left = _corner(number, height, width, tile)
-    side = tile + 2
-    line = side * channels
-    for i in range(side):
-        row = top + i - 1
-        at = ((image * height + row) * width + left - 1) * channels
-        start = channels if left == 0 else 0
-        stop = (width + 1 - left) * channels if 0 <= row < height else 0
-        for c in range(0, line, LANES):
-            store(patch, i * line + c, read(x, at + c, LANES) if start <= c < stop else splat(0))
-    for c in range(0, line, LANES):
-        _input_line(tile, patch, c, line, patch, c)
-    for i in range(side):
-        for c in range(i * line, i * line + channels, LANES):
-            _input_line(tile, patch, c, channels, out, to + c)
+@called
+def _tile_in(x: Map, scheme: int, number: int, tiles: Tiles, slot: int, patch: Buffer) -> None:
+    """Transform one tile: down its columns into a patch, and then along its rows."""
+    side, tile, stride, _ = _GEOMETRY[scheme]
+    image, top, left = _corner(number, x.height, x.width, tile * stride)
+    top -= 1
+    left -= 1
+    rows = max(-top, 0), min(x.height - top, side)
+    columns = max(-left, 0), min(x.width - left, side)
+    width = columns[1] - columns[0]
+    line = side * CHUNK
+    spare = offset(patch, PATCH)
+    for c in range(0, x.channels, CHUNK):
+        length = min(CHUNK, x.channels - c)
+        pixel = (image * x.height + top) * x.width + left + columns[0]
+        source = item(x.buffer, pixel * x.pitch + c)
+        steps = x.width * x.pitch, x.pitch
+        if source & BFLOAT16_FLAG:
+            for row in range(*rows):
+                at = item(source, row * steps[0])
+                copy(at, x.pitch, offset(spare, row * line), CHUNK, width, length)
+            source = spare
+            steps = line, CHUNK
+        inner = offset(patch, columns[0] * CHUNK)
+        transform_in(scheme, source, steps, rows, inner, (line, CHUNK), width, length)
+
+        out = offset(tiles.buffer, slot * tiles.tile_step + c)
+        out_steps = tiles.point_step, side * tiles.point_step
+        transform_in(scheme, patch, (CHUNK, line), columns, out, out_steps, side, length)
 
 
-@inlined
+@called
 def _tile_out(
-    products: Buffer,
-    at: int,
-    height: int,
-    width: int,
-    filters: int,
-    tile: int,
-    number: int,
-    bias: Buffer,
-    activation: int,
-    residual: Buffer,
-    out: Buffer,
-    patch: Buffer,
+    products: Tiles, slot: int, scheme: int, number: int, ending: Ending, patch: Buffer
 ) -> None:
     """Turn one tile's products into finished pixels."""
-    image, top, left = _corner(number, height, width, tile)
-    line = (tile + 2) * filters
-    for c in range(0, line, LANES):
-        _output_line(tile, products, at + c, line, patch, c)
-    for i in range(min(tile, height - top)):
-        for c in range(i * line, i * line + filters, LANES):
-            _output_line(tile, patch, c, filters, patch, c)
-        for j in range(min(tile, width - left)):
-            to = ((image * height + top + i) * width + left + j) * filters
-            for c in range(0, filters, LANES):
-                value = load(patch, i * line + j * filters + c) + load(bias, c)
-                finish(value, activation, residual, out, to + c, LANES)
+    side, tile, _, _ = _GEOMETRY[scheme]
+    out = ending.out
+    image, top, left = _corner(number, out.height, out.width, tile)
+    height = min(tile, out.height - top)
+    width = min(tile, out.width - left)
+    line = side * CHUNK
+    step = products.point_step
+    for c in range(0, out.channels, CHUNK):
+        length = min(CHUNK, out.channels - c)
+        source = offset(products.buffer, slot * products.tile_step + c)
+        transform_out(scheme, source, (side * step, step), patch, (line, CHUNK), side, length)
+        transform_out(scheme, patch, (CHUNK, line), patch, (CHUNK, line), height, length)
+        for row in range(height):
+            pixel = (image * out.height + top + row) * out.width + left
+            finish(offset(patch, row * line), CHUNK, ending, pixel, width, c, length)
+
+
+@called
+def _multiply_points(
+    tiles: Tiles,
+    count: int,
+    scheme: int,
+    weights: Buffer,
+    shape: tuple[int, int, int],
+    products: Tiles,
+    panels: tuple[int, int],
+) -> None:
+    """A range of the panels of all points. `shape` is channels, filters and span."""
+    side, _, _, distinct = _GEOMETRY[scheme]
+    channels, filters, span = shape
+    for number in range(*panels):
+        point, f = divmod(number * span, filters)
+        matrix = min(point // side, distinct - 1) * distinct + min(point % side, distinct - 1)
+        panel = offset(weights, (matrix * filters + f) * channels)
+        rows = offset(tiles.buffer, point * tiles.point_step)
+        sums = offset(products.buffer, point * products.point_step + f)
+        steps = tiles.tile_step, 0
+        multiply(rows, steps, count, panel, (1, channels), span, sums, products.tile_step)
 
 
 @Kernel
 def tiles_in(
     thread: int,
     threads: int,
-    x: Buffer,
-    height: int,
-    width: int,
-    channels: int,
-    tile: int,
+    x: Map,
+    scheme: int,
     first: int,
     count: int,
-    out: Buffer,
+    tiles: Tiles,
     scratch: Buffer,
 ) -> None:
     """Transform `count` tiles, from number `first` on."""
-    start, stop = share(count, thread, threads)
-    for n in range(start, stop):
-        to = n * (tile + 2) * (tile + 2) * channels
-        _tile_in(x, height, width, channels, tile, first + n, out, to, scratch)
+    for n in range(*share(count, thread, threads)):
+        _tile_in(x, scheme, first + n, tiles, n, scratch)
 
 
 @Kernel
 def tiles_times_weights(
     thread: int,
     threads: int,
-    tiles: Buffer,
+    tiles: Tiles,
     count: int,
-    points: int,
+    scheme: int,
+    weights: Buffer,
     channels: int,
     filters: int,
     span: int,
-    weights: Buffer,
-    products: Buffer,
-    scratch: Buffer,
+    products: Tiles,
 ) -> None:
-    """Threads divide the weights, so that each is read from memory once.
-
-    A point's rows are copied to the scratch first, at a distance that spreads them over the cache.
-    """
-    start, stop = share(points * filters // span, thread, threads)
-    step = channels + LANES
-    for f in range(start * span, stop * span, span):
-        if f == start * span or f % filters == 0:
-            point = f // filters
-            for n in range(BLOCK * ceil_div(count, BLOCK)):
-                at = (n * points + point) * channels
-                lanes = LANES if n < count else 0
-                for c in range(0, channels, LANES):
-                    store(scratch, n * step + c, read(tiles, at + c, lanes))
-        panel = offset(weights, f * channels)
-        multiply(scratch, step, count, panel, channels, span, offset(products, f), points * filters)
+    """Threads divide the weights, so that each is read from memory once."""
+    side = _GEOMETRY[scheme][0]
+    panels = share(side * side * filters // span, thread, threads)
+    _multiply_points(tiles, count, scheme, weights, (channels, filters, span), products, panels)
 
 
 @Kernel
 def tiles_out(
     thread: int,
     threads: int,
-    products: Buffer,
-    height: int,
-    width: int,
-    filters: int,
-    tile: int,
+    products: Tiles,
+    scheme: int,
     first: int,
     count: int,
-    bias: Buffer,
-    activation: int,
-    residual: Buffer,
-    out: Buffer,
+    ending: Ending,
     scratch: Buffer,
 ) -> None:
     """Turn the products of `count` tiles, from number `first` on, into finished pixels."""
-    start, stop = share(count, thread, threads)
-    for n in range(start, stop):
-        at = n * (tile + 2) * (tile + 2) * filters
-        _tile_out(
-            products,
-            at,
-            height,
-            width,
-            filters,
-            tile,
-            first + n,
-            bias,
-            activation,
-            residual,
-            out,
-            scratch,
-        )
+    for n in range(*share(count, thread, threads)):
+        _tile_out(products, n, scheme, first + n, ending, scratch)
 
 
 @Kernel
 def tiles_fused(
     thread: int,
     threads: int,
-    x: Buffer,
-    height: int,
-    width: int,
-    channels: int,
-    filters: int,
+    x: Map,
+    scheme: int,
     count: int,
     group: int,
-    span: int,
     weights: Buffer,
-    bias: Buffer,
-    activation: int,
-    residual: Buffer,
-    out: Buffer,
+    span: int,
+    ending: Ending,
     scratch: Buffer,
 ) -> None:
-    """All three steps for 4x4 tiles, `group` at a time, so that they never leave the cache."""
-    depth = 36 * channels
-    breadth = 36 * filters
-    tiles = scratch
-    products = offset(tiles, group * depth)
-    patch = offset(products, group * breadth)
-    for at in range(0, group * depth, LANES):  # Stale values in a part-filled block could be slow.
-        store(tiles, at, splat(0))
+    """All three steps, for `group` tiles at a time, so that they never leave the cache."""
+    points = _GEOMETRY[scheme][0] ** 2
+    filters = ending.out.channels
+    # Odd numbers of cache lines between points spread a tile over the cache's sets.
+    tiles = Tiles(offset(scratch, 2 * PATCH), x.channels, group * x.channels + LANES)
+    after_tiles = offset(tiles.buffer, points * tiles.point_step)
+    products = Tiles(after_tiles, filters, group * filters + LANES)
+    shape = x.channels, filters, span
+    panels = 0, points * filters // span
     start, stop = share(count, thread, threads)
     for first in range(start, stop, group):
         members = min(group, stop - first)
         for n in range(members):
-            _tile_in(x, height, width, channels, 4, first + n, tiles, n * depth, patch)
-        for point in range(36):
-            for f in range(point * filters, (point + 1) * filters, span):
-                rows = offset(tiles, point * channels)
-                panel = offset(weights, f * channels)
-                multiply(rows, depth, members, panel, channels, span, offset(products, f), breadth)
+            _tile_in(x, scheme, first + n, tiles, n, scratch)
+        _multiply_points(tiles, members, scheme, weights, shape, products, panels)
         for n in range(members):
-            _tile_out(
-                products,
-                n * breadth,
-                height,
-                width,
-                filters,
-                4,
-                first + n,
-                bias,
-                activation,
-                residual,
-                out,
-                patch,
-            )
+            _tile_out(products, n, scheme, first + n, ending, scratch)

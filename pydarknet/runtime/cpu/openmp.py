@@ -1,0 +1,68 @@
+"""The OpenMP runtime that torch has loaded. Our kernels run on its threads, and start no others.
+
+A second runtime, such as Numba's on Windows, would spin against this one.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+_LIBRARIES = ("libiomp5md.dll", "libtorch_cpu.so", "libtorch_cpu.dylib")
+"""A search for a symbol goes on into the libraries that these were linked with."""
+_LOCATION = ctypes.create_string_buffer(64)
+"""Where in the source a parallel region is. Zeros say nothing."""
+
+
+class Runtime(NamedTuple):
+    """GNU's interface, or else Intel's and LLVM's."""
+
+    fork: Callable[[int, int, int], None]
+    """Calls a C function on a number of threads. Its first or third argument is the request."""
+    is_gnu: bool
+    addresses: list[int]
+    """Of `omp_get_thread_num`, `omp_get_num_threads`, the barrier, and its first argument."""
+
+
+@functools.cache
+def runtime() -> Runtime | None:
+    """None if this torch was built without OpenMP."""
+    folder = Path(torch.__file__).with_name("lib")
+    for path in filter(Path.exists, map(folder.joinpath, _LIBRARIES)):
+        library = ctypes.CDLL(str(path))
+        if hasattr(library, "__kmpc_fork_call"):
+            return _intel(library)
+        if hasattr(library, "GOMP_parallel"):
+            return _gnu(library)
+    return None
+
+
+def _gnu(library: Any) -> Runtime:
+    parallel = library.GOMP_parallel
+    parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+
+    def fork(function: int, request: int, threads: int) -> None:
+        parallel(function, request, threads, 0)
+
+    return Runtime(fork, True, _addresses(library, "GOMP_barrier"))
+
+
+def _intel(library: Any) -> Runtime:
+    fork_call = library["__kmpc_fork_call"]
+    fork_call.argtypes = [ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p]  # The rest are variadic.
+    own_number = library["__kmpc_global_thread_num"]
+    ask_for_threads = library["__kmpc_push_num_threads"]
+
+    def fork(function: int, request: int, threads: int) -> None:
+        ask_for_threads(_LOCATION, own_number(_LOCATION), threads)
+        fork_call(_LOCATION, 1, function, ctypes.c_void_p(request))
+
+    return Runtime(fork, False, _addresses(library, "__kmpc_barrier"))
+
+
+def _addresses(library: Any, barrier: str) -> list[int]:
+    functions = [library[name] for name in ("omp_get_thread_num", "omp_get_num_threads", barrier)]
+    return [ctypes.cast(each, ctypes.c_void_p).value or 0 for each in [*functions, _LOCATION]]

@@ -1,0 +1,115 @@
+"""Runs of layers that need only our kernels, each as one launch. Often one is the network."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pydarknet.network import ModuleGraph, Step
+from pydarknet.runtime.cpu.memory import dense, empty_map
+from pydarknet.runtime.cpu.moves import Move, VectorRoute
+
+_MOST_TAPES = 8
+Maps = dict[int, Tensor]
+"""By layer."""
+
+
+class Segment:
+    """Records its layers' kernel calls once for each shape of its inputs, and then replays them."""
+
+    def __init__(self, blocks: Sequence[Any], steps: Sequence[Step], arenas: Any) -> None:
+        self._blocks = blocks
+        self._steps = steps
+        self._arenas = arenas
+        self._kernels = blocks[steps[0].layer].kernels
+        members = [step.layer for step in steps]
+        self.spent = {source for step in steps for source in step.spent}
+        self.sources = sorted({source for step in steps for source in step.sources} - set(members))
+        self.results = [layer for layer in members if layer not in self.spent]
+        self._tape = functools.lru_cache(_MOST_TAPES)(self._record)
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        tape = self._tape(torch.get_num_threads(), *((x.shape, x.dtype) for x in inputs))
+        return tape(*map(dense, inputs))
+
+    def _record(
+        self, _: int, *kinds: tuple[torch.Size, torch.dtype]
+    ) -> Callable[..., list[Tensor]]:
+        inputs = [empty_map(*shape, dtype=dtype) for shape, dtype in kinds]
+        with self._kernels.recording():
+            maps = self._run(inputs, homes={})
+        for layer, sources, _spent in self._steps:
+            has_residual = len(sources) > 1 and not isinstance(self._blocks[layer], Move)
+            if has_residual and maps[sources[1]].shape != maps[layer].shape:
+                # At another size than the cfg's, a residual may need torch to expand it.
+                return functools.partial(self._results, homes={})
+        replayed = functools.partial(self._results, homes=self._homes(maps))
+        return self._kernels.Tape(replayed, inputs, self._arenas)
+
+    def _homes(self, maps: Maps) -> Maps:
+        """Where layers write: if a route reads one, then straight into that route's map."""
+        homes: Maps = {}
+        for layer, sources, _ in reversed(self._steps):
+            block = self._blocks[layer]
+            if isinstance(block, VectorRoute) and block.layer.groups == 1:
+                parts = homes.setdefault(layer, maps[layer]).split(
+                    [maps[source].shape[1] for source in sources], 1
+                )
+                for source, part in zip(sources, parts, strict=True):
+                    if source not in self.sources and part.dtype == maps[source].dtype:
+                        homes.setdefault(source, part)
+        return homes
+
+    def _results(self, *inputs: Tensor, homes: Maps) -> list[Tensor]:
+        maps = self._run(inputs, homes)
+        return [maps[layer] for layer in self.results]
+
+    def _run(self, inputs: Sequence[Tensor], homes: Maps) -> Maps:
+        maps = dict(zip(self.sources, inputs, strict=True))
+        for layer, sources, _ in self._steps:
+            maps[layer] = self._blocks[layer](*(maps[x] for x in sources), out=homes.get(layer))
+        return maps
+
+
+class Segmented(nn.Module):
+    """Computes what a `ModuleGraph` does."""
+
+    def __init__(self, network: ModuleGraph, arenas: Any) -> None:
+        super().__init__()
+        blocks = list(network.blocks)
+        self.results = network.results
+        self.parts: list[Any] = []
+
+        def needs_only_kernels(step: Step) -> bool:
+            return getattr(blocks[step.layer], "only_kernels", False)
+
+        for is_ours, steps in itertools.groupby(network.plan(self.results), needs_only_kernels):
+            if is_ours:
+                self.parts.append(Segment(blocks, list(steps), arenas))
+            else:
+                self.parts += [_Single(blocks[step.layer], step) for step in steps]
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        live = {-1: images}
+        for part in self.parts:
+            outputs = part(*[live[source] for source in part.sources])
+            live.update(zip(part.results, outputs, strict=True))
+            for source in part.spent:
+                live.pop(source, None)
+        return [live[layer] for layer in self.results]
+
+
+class _Single:
+    """A layer that leaves some of its work to torch."""
+
+    def __init__(self, block: nn.Module, step: Step) -> None:
+        self._block = block
+        self.sources = step.sources
+        self.spent = step.spent
+        self.results = [step.layer]
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        return [self._block(*inputs)]

@@ -1,0 +1,165 @@
+"""`train --prune`: ranking channels on the user's data, and an honest report of the outcome."""
+
+import logging
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pydarknet.data.loader import Batches, BatchRequest
+from pydarknet.data.samples import Sample
+from pydarknet.data.training_set import Scenes
+from pydarknet.errors import DarknetError
+from pydarknet.inference.classifier import Classifier
+from pydarknet.inference.detector import Detector
+from pydarknet.model.weights import Weights
+from pydarknet.network import Network
+from pydarknet.training.distributed import ProcessGroup
+from pydarknet.training.overrides import mini_batch_size
+from pydarknet.training.recipe import Recipe
+from pydarknet.training.step import seeded
+from pydarknet.training.validation import Scores, validate
+from pydarknet.util import progress
+from pydarknet.zoo.narrowing import Units
+
+log = logging.getLogger(__name__)
+ROUNDS = 10
+"""Channels are ranked anew after each, since those that are left grow more important."""
+IMAGES_PER_ROUND = 64
+_TIMED_PASSES = 15
+_TOLERABLE_LOSS = 0.03
+
+
+def pruned(
+    weights: Weights, share: float, recipe: Recipe, samples: Sequence[Sample], group: ProcessGroup
+) -> Weights:
+    """With at most `share` of the arithmetic. It needs fine-tuning afterwards."""
+    whole = weights.graph.flops
+    units = Units(weights.graph)
+    least = units.narrowed(weights, units.choose(np.zeros(units.count), 0)).graph.flops / whole
+    if least > share:
+        raise DarknetError(
+            f"{weights.graph.origin} cannot be pruned below {least + 0.005:.2f} of its arithmetic."
+        )
+    batches = Batches(Scenes(samples, weights.graph), recipe.overrides.seed or 0)
+    for number in progress.track(range(1, ROUNDS + 1), "Pruning", ROUNDS, group.leads):
+        units = Units(weights.graph)
+        network = Network(weights).to(group.device)
+        importance = group.mean(_importance(network, units, recipe, batches, number, group))
+        if not importance.isfinite().all():
+            raise DarknetError("These weights give a loss that is not finite on this data.")
+        is_kept = units.choose(importance.cpu().numpy(), whole * share ** (number / ROUNDS))
+        weights = units.narrowed(network.weights(), is_kept)
+    log.info(f"Pruned to {weights.graph.flops / whole:.1%} of the arithmetic.")
+    return weights
+
+
+def _importance(
+    network: Network,
+    units: Units,
+    recipe: Recipe,
+    batches: Batches,
+    round_: int,
+    group: ProcessGroup,
+) -> Tensor:
+    """For each unit, the squared first-order change in an image's loss if it were zero, summed."""
+    device = group.device
+    graph = network.graph
+    size = mini_batch_size(graph, group.size)
+    loss = recipe.loss(network.train(), compile=False)
+    effects = torch.zeros(size, units.count, device=device)
+    total = torch.zeros(units.count, device=device)
+
+    def watch(places: Tensor, _: object, __: object, output: Tensor) -> None:
+        def add(gradient: Tensor) -> None:
+            effects.index_add_(1, places, (gradient * output.detach()).sum((2, 3)))
+
+        if output.requires_grad:
+            output.register_hook(add)
+
+    with ExitStack() as stack:
+        for layer in graph.layers:
+            if layer.mixes_channels or layer.stored():
+                places = torch.from_numpy(units.of_layer[layer.index]).to(device)
+                hook = network.blocks[layer.index].register_forward_hook(partial(watch, places))
+                stack.enter_context(hook)
+        starts = range(group.rank * size, IMAGES_PER_ROUND + group.rank * size, size * group.size)
+        # Iterations count from 1, so iteration 0 has scenes that training will not see again.
+        slots = [range(round_ * 10_000 + n, round_ * 10_000 + n + size) for n in starts]
+        requests = (BatchRequest(0, each, graph.size, recipe.augmentation(1)) for each in slots)
+        stack.enter_context(seeded(device, batches.seed, 0, round_))
+        for batch in stack.enter_context(batches.loading(requests)):
+            images, truth = batch.to(device)
+            loss(network(images), truth, graph.size).backward()
+            total += effects.square().sum(0)
+            effects.zero_()
+    return total
+
+
+class Figures(NamedTuple):
+    """One model's side of the report."""
+
+    flops: int
+    bytes: int
+    milliseconds: float
+    """From an image in memory to its result, measured here."""
+    scores: Scores
+    """On the validation images, if there are any."""
+
+
+class PruningReport(NamedTuple):
+    """What pruning gained, and what it cost."""
+
+    before: Figures
+    after: Figures
+
+    @property
+    def warning(self) -> str | None:
+        """If accuracy fell by more than a few points, or could not be measured."""
+        if not self.before.scores:
+            return "There are no validation images, so what pruning cost in accuracy is unknown."
+        key, name = ("map", "mAP50") if "map" in self.before.scores else ("top1", "Top-1 accuracy")
+        fall = self.before.scores[key] - self.after.scores[key]
+        if fall <= _TOLERABLE_LOSS:
+            return None
+        gentler = (self.after.flops / self.before.flops) ** 0.5
+        return (
+            f"{name} fell by {100 * fall:.1f} points. Try a gentler share, such as --prune "
+            f"{gentler:.2f}, or train for longer."
+        )
+
+
+def compare(
+    models: Sequence[Weights], validation: Sequence[Sample], sample: Sample, device: torch.device
+) -> PruningReport:
+    """The original and the pruned model take turns on one image, so both meet the same noise."""
+    kind = Detector if models[0].graph.heads else Classifier
+    predictors = [kind(weights, device=device) for weights in models]
+    pixels = predictors[0].read(sample.path)
+    laps = [[_seconds(each, pixels) for each in predictors] for _ in range(_TIMED_PASSES)]
+    figures = [
+        Figures(
+            flops=weights.graph.flops,
+            bytes=20 + 4 * weights.graph.parameters,
+            milliseconds=1000 * statistics.median(seconds),
+            scores=validate(weights, validation, device) if validation else {},
+        )
+        for weights, seconds in zip(models, zip(*laps, strict=True), strict=True)
+    ]
+    report = PruningReport(*figures)
+    if report.warning:
+        log.warning(report.warning)
+    return report
+
+
+def _seconds(predict: Callable[[np.ndarray], object], pixels: np.ndarray) -> float:
+    predict(pixels)  # The other model has just pushed this one out of the cache.
+    start = time.perf_counter()
+    predict(pixels)
+    return time.perf_counter() - start
