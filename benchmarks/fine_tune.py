@@ -1,4 +1,4 @@
-"""Fine-tunes of yolov4-tiny: `recipes` (the default), `ablation`, `designs` or `classifier`."""
+"""Fine-tunes of yolov4-tiny: `recipes`, `ablation`, `pruning`, `designs` or `classifier`."""
 
 import statistics
 import sys
@@ -80,6 +80,22 @@ def ablation():
     markdown(["With", *SETS], rows())
 
 
+def pruning():
+    """The fast recipe for 400 iterations, and then as many again after pruning."""
+    rows = []
+    for (name, data), share in zip(SETS.items(), (0.25, 0.4), strict=True):
+        with tempfile.TemporaryDirectory() as folder:
+            options = SHORT | {"recipe": "fast", "precision": PRECISION, "backup": folder}
+            whole = train(data, WEIGHTS.with_suffix(".cfg"), WEIGHTS, **options)
+            before, after = train(
+                data, whole.cfg, whole.best_weights, prune=share, **options
+            ).pruning
+        scores = [f"{before.scores[key]:.1%} to {after.scores[key]:.1%}" for key in ("map", "ap")]
+        speed = f"{before.milliseconds:.1f} to {after.milliseconds:.1f}"
+        rows.append([name, share, *scores, f"{after.bytes / 1e6:.1f}", speed])
+    markdown(["Data", "Share", "mAP50", "AP", "MB", "ms per image"], rows)
+
+
 def classifier():
     """From nothing, on the labelled cells of BCCD, cut out."""
     convolution = "[conv] filters={} size=3 pad=1 batch_normalize=1 activation=leaky"
@@ -129,5 +145,5 @@ def designs():
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (recipes, ablation, designs, classifier)}
+    jobs = {job.__name__: job for job in (recipes, ablation, pruning, designs, classifier)}
     jobs[sys.argv[1] if sys.argv[1:] else "recipes"]()

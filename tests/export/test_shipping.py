@@ -103,7 +103,11 @@ def test_fp16_is_half_the_size_and_keeps_its_boxes(tiny, dog, end_to_end):
     onnx.checker.check_model("a.onnx", full_check=True)
     assert os.path.getsize("a.onnx") < 0.55 * os.path.getsize(tiny[1])
     found = Detector.load("a.onnx")(dog)
-    assert_alike(found.boxes, found.scores, found.class_ids, Detector.load(*tiny, brief=True)(dog))
+    exact = Detector.load(*tiny, brief=True)(dog)
+    assert found.names == exact.names
+    np.testing.assert_allclose(found.boxes, exact.boxes, atol=0.5)
+    # fp16 rounds each of 19 layers' weights and maps by up to 2**-11.
+    np.testing.assert_allclose(found.scores, exact.scores, rtol=19 * 2**-11)
 
 
 def test_opencv_loads_the_plain_export(tiny, dog):

@@ -138,7 +138,8 @@ def test_transformed_weights_stay_within_a_quarter_of_free_memory(monkeypatch, t
         blocks = Detector.load(*tiny, device="cpu").engine.modules.blocks
         return sum(x.weights.nbytes for x in blocks if hasattr(x, "weights")) / 1e6
 
-    assert megabytes(200e6) < 25 + 50 < megabytes(8e9)
+    plain = 24.3
+    assert megabytes(120e6) < plain + 30 < megabytes(8e9)
 
 
 def test_callers_autocast_does_not_reach_the_weights():

@@ -56,10 +56,11 @@ def test_size_that_the_strides_cannot_take(tiny):
 def test_a_broken_private_call_is_said_once(breakage, culprit, detector):
     script = (
         f"{breakage}\nimport sys, pydarknet\n"
-        "for _ in range(2): print(pydarknet.Detector.load(sys.argv[1], device='cpu')(sys.argv[2]))"
+        "for brief in (False, True, False, True):\n"
+        "    print(pydarknet.Detector.load(sys.argv[1], device='cpu', brief=brief)(sys.argv[2]))"
     )
     done = run_python("-c", script, SHAPES, SHAPES_PICTURE)
-    assert done.stdout.splitlines() == [repr(detector(SHAPES_PICTURE))] * 2
+    assert done.stdout.splitlines() == [repr(detector(SHAPES_PICTURE))] * 4
     (warning,) = done.stderr.splitlines()
     assert culprit in warning and "slower" in warning
 

@@ -202,7 +202,7 @@ def test_checkpoint_of_format_1_resumes(shapes_data):
     train(shapes_data, SMALL, resume=True, iterations=8)
     state = read_pt("backup/small_last.pt").training
     assert (state["iteration"], state["overrides"]["seed"]) == (8, 3)
-    torch.testing.assert_close(state["history"][:6], saved.training["history"], equal_nan=True)
+    torch.testing.assert_close(state["history"][:6, :8], saved.training["history"], equal_nan=True)
 
 
 @posix_only
