@@ -45,8 +45,8 @@ ABLATIONS = {
     "The whole recipe": {},
     "Box deltas at 1": {"BOX_GAIN": 1},
     "Class deltas at 1": {"MOST_CLASS_GAIN": 1},
-    "The cfg's augmentation": {"AUGMENTATION": 1, "LATE_AUGMENTATION": 1},
-    "No weaker augmentation at the end": {"LATE_AUGMENTATION": fast.AUGMENTATION},
+    "Augmentation at full strength": {"LEAST_AUGMENTATION": 1},
+    "No weaker augmentation at the end": {"LATE_AUGMENTATION": 1},
     "Darknet's batch-norm momentum": {"NORM_MOMENTUM": 0.01},
 }
 
@@ -75,9 +75,9 @@ def ablation():
     def rows():
         for name, changes in ABLATIONS.items():
             with mock.patch.multiple(fast, **{"BATCH": fast.BATCH} | changes):
-                yield [name, *(f"{coco_ap(data, 'fast', 150, 0):.1f}" for data in SETS.values())]
+                yield [name, f"{coco_ap(DATA, 'fast', 150, 0):.1f}"]
 
-    markdown(["With", *SETS], rows())
+    markdown(["With", "AP"], rows())
 
 
 def pruning():
@@ -117,7 +117,7 @@ def classifier():
         rows = []
         for recipe in ("darknet", "fast"):
             options = {"recipe": recipe, "iterations": 600, "batch": 32, "clear": True}
-            report = evaluate(data, train(data, cfg, backup=folder, **options).network)
+            report = evaluate(data, train(data, cfg, backup=Path(folder, "run"), **options).network)
             rows.append([recipe, *(f"{x.top1:.1%}" for x in [report, *report.classes])])
     markdown(["Recipe", "Top-1", *report.names], rows)
 

@@ -30,28 +30,37 @@ MOST_CLASS_GAIN = 6
 WARM_UP = 0.08
 COOL_DOWN = 0.5
 """Shares of the run."""
-AUGMENTATION = 0.5
-LATE_AUGMENTATION = 0.15
+SHORT_EPOCHS = 20
+"""A longer run could overfit, and forget what was pretrained. It gets a lower rate, and more
+augmentation."""
+LEAST_AUGMENTATION = 0.5
 LATE = 0.3
+LATE_AUGMENTATION = 0.3
+"""The last share of the run has this share of its augmentation."""
 NORM_MOMENTUM = 0.05
 PATIENCE = 10
 _MEASUREMENTS = 20
 _LEAST_PERIOD = 50
+_LEAST_SEEN = 4800
 
 
-def defaults(samples: Sequence[Sample], batch: int | None, is_pretrained: bool) -> Overrides:
-    """What the recipe picks from the data, unless it is told. A checkpoint remembers them."""
-    batch = batch or BATCH
-    epochs = 160 / len(samples) ** 0.25
-    images = max(epochs * len(samples), 4800) * (1 if is_pretrained else 4)
+def usual_length(images: int, batch: int, is_pretrained: bool) -> int:
+    """In iterations. More images need fewer epochs."""
+    epochs = 160 / images**0.25
+    seen = max(epochs * images, _LEAST_SEEN) * (1 if is_pretrained else 4)
+    return _LEAST_PERIOD * math.ceil(seen / batch / _LEAST_PERIOD)
+
+
+def usual_rate(
+    samples: Sequence[Sample], batch: int, iterations: int, is_pretrained: bool
+) -> float:
+    """The peak, to two digits."""
+    if not is_pretrained:
+        return MOST_RATE
     boxes = batch * sum(len(sample.labels) for sample in samples) / len(samples)
-    rate = min(RATE_PER_BOX * math.sqrt(boxes), MOST_RATE) if is_pretrained else MOST_RATE
-    return Overrides(
-        iterations=_LEAST_PERIOD * math.ceil(images / batch / _LEAST_PERIOD),
-        batch=batch,
-        recipe="fast",
-        lr=float(f"{rate:.2g}"),
-    )
+    epochs = iterations * batch / len(samples)
+    caution = min(max(SHORT_EPOCHS / epochs, 0.25), 1)
+    return float(f"{min(RATE_PER_BOX * math.sqrt(boxes * caution), MOST_RATE):.2g}")
 
 
 class FastRecipe(Recipe):
@@ -61,8 +70,8 @@ class FastRecipe(Recipe):
     if_diverged = "Give a lower --lr."
     copies_of_weights = 9
 
-    def __init__(self, graph: Graph, overrides: Overrides) -> None:
-        super().__init__(graph, overrides)
+    def __init__(self, graph: Graph, overrides: Overrides, images: int) -> None:
+        super().__init__(graph, overrides, images)
         self.sizes = Sizes(graph, seed=0, is_fixed=True)
         self.patience = PATIENCE if overrides.patience is None else overrides.patience
         self.merit = "ap" if graph.heads else "top1"
@@ -80,10 +89,12 @@ class FastRecipe(Recipe):
         return _Adam(network, self.overrides.freeze or 0, self.peak_rate)
 
     def augmentation(self, n: int) -> float:
-        is_late = n > (1 - LATE) * self.graph.net.max_batches
-        return LATE_AUGMENTATION if is_late else AUGMENTATION
+        net = self.graph.net
+        epochs = net.max_batches * net.batch / self.images
+        strength = min(LEAST_AUGMENTATION * max(epochs / SHORT_EPOCHS, 1), 1)
+        return strength * LATE_AUGMENTATION if n > (1 - LATE) * net.max_batches else strength
 
-    def measures(self, n: int, images: int) -> bool:
+    def measures(self, n: int) -> bool:
         return n % max(self.graph.net.max_batches // _MEASUREMENTS, _LEAST_PERIOD) == 0
 
 

@@ -211,8 +211,7 @@ class Loop:
 
     def _measures_now(self) -> bool:
         n = self.state.iteration
-        images = len(self.batches.scenes.samples)
-        is_due = n == self.net.max_batches or self.recipe.measures(n, images)
+        is_due = n == self.net.max_batches or self.recipe.measures(n)
         return is_due and len(self.validation) > 0
 
     def _measure(self, weights: Weights) -> None:

@@ -9,15 +9,16 @@ from pydarknet.training.overrides import Overrides
 
 
 class Recipe:
-    """Darknet's, for a graph that has the run's options applied."""
+    """Darknet's, for a graph that has the run's options applied, and so many training `images`."""
 
     name = "darknet"
     if_diverged = "Lower learning_rate, or raise burn_in."
     copies_of_weights = 6
     """With the gradients, the optimiser's buffers and checkpoints that are being written."""
 
-    def __init__(self, graph: Graph, overrides: Overrides | None = None) -> None:
+    def __init__(self, graph: Graph, overrides: Overrides | None = None, images: int = 1) -> None:
         self.graph = graph
+        self.images = images
         self.overrides = overrides or Overrides()
         self.sizes = schedule.Sizes(graph, self.overrides.seed or 0)
         self.patience = self.overrides.patience
@@ -42,7 +43,7 @@ class Recipe:
         """Its strength in iteration n, where 1 is the cfg's."""
         return 1
 
-    def measures(self, n: int, images: int) -> bool:
-        """Whether accuracy is measured after iteration n, given so many training images."""
+    def measures(self, n: int) -> bool:
+        """Whether accuracy is measured after iteration n."""
         net = self.graph.net
-        return n % max(100, 4 * images // net.batch) == 0 and n >= net.burn_in
+        return n % max(100, 4 * self.images // net.batch) == 0 and n >= net.burn_in

@@ -4,7 +4,7 @@ import logging
 import math
 import os
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from pydarknet.data.dataset import Dataset
@@ -13,19 +13,19 @@ from pydarknet.data.samples import Sample
 from pydarknet.data.training_set import Scenes
 from pydarknet.errors import DarknetError
 from pydarknet.model.formats.pt import is_pt
-from pydarknet.model.graph import Graph, SizeLike, format_size, parse_size
+from pydarknet.model.graph import SizeLike, format_size, parse_size
 from pydarknet.model.levels import LevelsLike, parse_levels
 from pydarknet.model.weights import Weights, numbered_names
 from pydarknet.network import Network
-from pydarknet.runtime.devices import Device, float_type
-from pydarknet.training import fast
+from pydarknet.runtime.devices import Device
 from pydarknet.training.checkpoints import Checkpoints
 from pydarknet.training.distributed import ProcessGroup, joined
 from pydarknet.training.loop import Callback, Loop
 from pydarknet.training.loss import Loss
 from pydarknet.training.memory import Footprint
 from pydarknet.training.monitor import tensorboard_writer
-from pydarknet.training.overrides import Overrides, effective_graph
+from pydarknet.training.overrides import Overrides
+from pydarknet.training.planning import completed, fitted, recipe_for
 from pydarknet.training.pretrained import read_pretrained
 from pydarknet.training.preview import write_previews
 from pydarknet.training.pruning import PruningReport, compare, pruned
@@ -149,10 +149,10 @@ def train(
     if preview:
         dataset.levels = asked.levels or given.net.levels
         samples = dataset.samples("train")
-        chosen = _recipe(
-            given, len(names), _completed(asked, given, samples, epochs, bool(weights))
+        overrides = completed(asked, given, samples, epochs, bool(weights))
+        write_previews(
+            samples, recipe_for(given, len(names), overrides, len(samples)), names, Path(preview)
         )
-        write_previews(samples, chosen, names, Path(preview))
         return None
 
     folder = Path(backup) if backup else dataset.output_folder("backup")
@@ -167,8 +167,9 @@ def train(
             tensorboard_writer()
         dataset.levels = overrides.levels or given.net.levels
         samples, validation = _samples(dataset, group)
-        overrides = _completed(overrides, given, samples, epochs, bool(weights))
-        chosen, footprint = _recipe_that_fits(given, len(names), overrides, group, precision)
+        overrides = completed(overrides, given, samples, epochs, bool(weights))
+        chosen = recipe_for(given, len(names), overrides, len(samples))
+        chosen, footprint = fitted(chosen, group, precision)
 
         source = None
         if weights and (prune or not checkpoints.continued):
@@ -181,7 +182,8 @@ def train(
             if not narrow:
                 source = pruned(original.copy(), prune, chosen, samples, group)
                 narrow = source.graph
-            chosen, footprint = _recipe_that_fits(narrow, len(names), overrides, group, precision)
+            chosen = recipe_for(narrow, len(names), overrides, len(samples))
+            chosen, footprint = fitted(chosen, group, precision)
         state.overrides = chosen.overrides
         graph = chosen.graph
 
@@ -204,9 +206,7 @@ def train(
     report = None
     if original and group.leads:
         kept = (state.best and checkpoints.best_weights(graph)) or step.network.weights()
-        report = compare(
-            [original, replace(kept, names=names)], validation, samples[0], group.device
-        )
+        report = compare([original, kept], validation, samples[0], group.device)
     return Trained(
         network=step.network.copy().eval(),
         cfg=run.cfg,
@@ -227,42 +227,6 @@ def _samples(dataset: Dataset, group: ProcessGroup) -> tuple[list[Sample], list[
     if not any(len(sample.labels) for sample in samples):
         raise DarknetError(f"{dataset.origin} has no boxes to learn from.")
     return samples, validation
-
-
-def _completed(
-    overrides: Overrides,
-    given: Graph,
-    samples: list[Sample],
-    epochs: float | None,
-    is_pretrained: bool,
-) -> Overrides:
-    """With what depends on the size of the data."""
-    if overrides.recipe == "fast":
-        overrides = overrides.over(fast.defaults(samples, overrides.batch, is_pretrained))
-    if epochs:
-        brief = replace(overrides, iterations=1)
-        batch = effective_graph(given, given.classes, brief, quiet=True).net.batch
-        overrides = replace(overrides, iterations=math.ceil(epochs * len(samples) / batch))
-    return overrides
-
-
-def _recipe(given: Graph, classes: int, overrides: Overrides, quiet: bool = False) -> Recipe:
-    last = max((layer.index for layer in given.layers if layer.stored()), default=0)
-    if (overrides.freeze or 0) > last:
-        raise DarknetError(f"--freeze leaves nothing to train: for {given.origin}, {last} at most.")
-    kind = fast.FastRecipe if overrides.recipe == "fast" else Recipe
-    return kind(effective_graph(given, classes, overrides, quiet), overrides)
-
-
-def _recipe_that_fits(
-    given: Graph, classes: int, overrides: Overrides, group: ProcessGroup, precision: str
-) -> tuple[Recipe, Footprint]:
-    dtype = float_type(precision, group.device)
-    recipe = _recipe(given, classes, overrides)
-    fitting = group.most(Footprint(recipe, group, dtype).subdivisions_that_fit())
-    if fitting != recipe.graph.net.subdivisions:
-        recipe = _recipe(given, classes, replace(overrides, subdivisions=fitting), quiet=True)
-    return recipe, Footprint(recipe, group, dtype)
 
 
 def _new_network(source: Weights | None, recipe: Recipe, names: list[str]) -> Network:

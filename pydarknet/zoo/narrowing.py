@@ -11,7 +11,7 @@ from pydarknet.model.weights import Weights
 
 _STEPS = (16, 8, 4, 1)
 """Widths stay multiples of the first of these that leaves anything to remove."""
-_FLOPS_PER_VALUE = 100
+_FLOPS_PER_VALUE = 300
 """What writing and reading one value of a map costs, in arithmetic that takes as long."""
 
 

@@ -51,16 +51,16 @@ def test_fast_keeps_a_good_model_good_and_leaves_plain_files(shapes_data):
 
 
 def test_fast_picks_its_length_and_rate_from_the_data():
-    def picked(images, boxes, **options):
-        samples = [Sample(Path(), np.zeros((boxes, 5)))] * images
-        return fast.defaults(samples, **{"batch": None, "is_pretrained": True} | options)
+    def rate(boxes, iterations=100):
+        return fast.usual_rate([Sample(Path(), np.zeros((boxes, 5)))] * 160, 16, iterations, True)
 
-    assert picked(10, 1).iterations == 300 < picked(300, 1).iterations < picked(9000, 1).iterations
-    assert picked(300, 1).lr < picked(300, 12).lr <= picked(300, 900).lr == fast.MOST_RATE
-    assert picked(9000, 1, batch=64).iterations == pytest.approx(
-        picked(9000, 1).iterations / 4, 0.1
-    )
-    assert picked(300, 1, is_pretrained=False).iterations > picked(300, 1).iterations
+    assert [fast.usual_length(images, 16, True) for images in (10, 256, 10_000)] == [
+        300,
+        650,
+        10_000,
+    ]
+    assert fast.usual_length(10_000, 64, False) == 10_000
+    assert [rate(1), rate(16), rate(900), rate(1, 400)] == [0.00028, 0.0011, 0.002, 0.0002]
 
 
 @pytest.mark.parametrize(("recipe", "best"), [("fast", 2), ("darknet", 1)])
