@@ -1,4 +1,4 @@
-"""`detector(array)` beside OpenCV 4.14's DetectionModel, and the forward pass beside OpenVINO."""
+"""`detector(array)` beside OpenCV 4.14's DetectionModel, and beside OpenVINO's forward pass."""
 
 import argparse
 import statistics
@@ -11,7 +11,7 @@ from common import DOG, MODES, Peer, interleaved, markdown, model_files, speedup
 
 from pydarknet import Detector, Network, dnn
 
-RIVALS = {"fp32 compiled": "f32", "bf16": "bf16", "int8": "bf16"}
+RIVALS = {"fp32": "f32", "bf16": "bf16", "int8": "bf16"}
 
 
 def compare(spec, folder, options):
@@ -35,10 +35,9 @@ def compare(spec, folder, options):
         torch.onnx.export(network, (images.contiguous(),), onnx, verbose=False)
         for rival in set(rivals.values()):
             contenders[rival] = Peer("openvino_forward", threads, onnx, rival.split()[1])
-        contenders |= {f"{m} forward": timed(detectors[m].engine, images) for m in rivals}
     laps = interleaved(contenders, options.rounds)
     ratios = [speedup(laps, mode, "OpenCV") for mode in [*detectors, "dnn"]]
-    ratios += [speedup(laps, f"{mode} forward", rival) for mode, rival in rivals.items()]
+    ratios += [speedup(laps, mode, rival) for mode, rival in rivals.items()]
     headers = [
         "Model",
         "OpenCV, ms",
@@ -53,7 +52,7 @@ def compare(spec, folder, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    usual = ["yolov4", "yolov3", "yolov4-tiny", "yolo-fastest-1.1"]
+    usual = ["yolov4", "yolov3", "yolov4-tiny", "yolov7-tiny", "yolo-fastest-1.1"]
     parser.add_argument("models", nargs="*", default=usual, help="NAME or NAME@WxH")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
     parser.add_argument("--rounds", type=int, default=7)

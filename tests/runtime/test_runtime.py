@@ -13,6 +13,7 @@ from conftest import SHAPES, SHAPES_PICTURE, assert_same, graph_of, random_netwo
 from pydarknet import DarknetError, Detector, Network, evaluate
 from pydarknet.runtime import devices
 from pydarknet.runtime.cpu import cpu_backend, onednn, selection
+from pydarknet.runtime.cpu.bottlenecks import InvertedResidual
 from pydarknet.runtime.cpu.int8 import Int8Conv
 from pydarknet.runtime.cpu.kernels import LOGISTIC, MISH, SWISH, load_kernels
 from pydarknet.runtime.cpu.memory import dense
@@ -109,6 +110,27 @@ def test_one_launch_replays_for_any_batch_size_and_caller(threads):
         results = list(pool.map(engine, batches))
     for images, result in zip(batches, results, strict=True):
         torch.testing.assert_close(result, network(images), rtol=1e-4, atol=1e-4)
+
+
+@needs_kernels
+@pytest.mark.parametrize(("seed", "threads"), list(enumerate([1, 2, 3] * 4)), indirect=["threads"])
+@torch.no_grad()
+def test_inverted_residuals_are_one_kernel(seed, threads):
+    random = np.random.default_rng(seed)
+    width, height, narrow, extra = random.integers(1, [30, 30, 20, 60]).tolist()
+    wide = narrow + extra
+    stride = seed % 2 + 1
+    layers = (
+        f"[conv] filters={wide} activation=mish [conv] filters={wide} groups={wide} pad=1 "
+        f"size={seed % 3 * 2 + 1} stride={stride} activation=leaky [conv] filters={narrow} "
+        + ("[shortcut] from=0" if stride == 1 else "")
+    )
+    net = f"width={width} height={height} channels={narrow}"
+    network = random_network(graph_of(f"[maxpool] {layers}", net))
+    engine = Engine(network.weights(), "cpu")
+    assert isinstance(engine.modules.blocks[3], InvertedResidual)
+    images = torch.randn(2, narrow, height, width)
+    torch.testing.assert_close(engine(images), network(images), rtol=1e-5, atol=1e-5)
 
 
 def test_portable_path(monkeypatch, detector):

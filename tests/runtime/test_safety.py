@@ -69,7 +69,7 @@ def test_every_kernel_compiles(kernels):
     from pydarknet.runtime.cpu.kernels.launch import Kernel
 
     each = [value for value in vars(kernels).values() if isinstance(value, Kernel)]
-    assert len(each) == 12 and all(kernel.compiles() for kernel in each)
+    assert len(each) == 13 and all(kernel.compiles() for kernel in each)
 
 
 def test_ci_fails_without_the_kernels():

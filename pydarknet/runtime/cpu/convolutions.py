@@ -154,6 +154,10 @@ class KernelConv(CpuConv):
         """Call the kernels."""
         raise NotImplementedError
 
+    def output_shape(self, source: Shape) -> Shape:
+        """For an input of any size."""
+        return self.layer.output_shape(source)
+
     def best_span(self) -> int:
         """The widest panel among those that need the least padding."""
         spans = range(self.kernels.WIDEST, 0, -LANES)
@@ -164,7 +168,7 @@ class KernelConv(CpuConv):
     ) -> Tensor:
         images, *shape = x.shape
         if out is None:
-            out = empty_map(images, *self.layer.output_shape(Shape(*shape)), dtype=self.dtype)
+            out = empty_map(images, *self.output_shape(Shape(*shape)), dtype=self.dtype)
         addend = Map(0, 0, 0, 0, 0) if residual is None else as_map(residual.expand_as(out))
         activation = ACTIVATION_CODES[self.layer.activation]
         ending = Ending(self.bias, activation, addend.buffer, addend.pitch, as_map(out))

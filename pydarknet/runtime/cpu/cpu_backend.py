@@ -15,7 +15,7 @@ from pydarknet.model.weights import Ranges
 from pydarknet.network import ModuleGraph
 from pydarknet.ops.resize import CANVAS_GREY, Fit
 from pydarknet.runtime.backend import Backend, Function
-from pydarknet.runtime.cpu import int8, memory, onednn
+from pydarknet.runtime.cpu import bottlenecks, int8, memory, onednn
 from pydarknet.runtime.cpu.kernels import LANES, load_kernels
 from pydarknet.runtime.cpu.moves import MOVES
 from pydarknet.runtime.cpu.segments import Segmented
@@ -61,6 +61,7 @@ class CpuBackend(Backend):
     def link(self, blocks: list[nn.Module], sources: list[list[int]], results: list[int]) -> None:
         self._selector.save_timings()
         int8.adopt_activations(blocks, sources, results)
+        bottlenecks.fuse(blocks, sources, results)
         memory.return_freed_memory()
 
     def compiled(self, network: ModuleGraph) -> Function:

@@ -33,6 +33,15 @@ class Ending(NamedTuple):
     out: Map
 
 
+class Stage(NamedTuple):
+    """A convolution inside a fused kernel."""
+
+    weights: Buffer
+    span: int
+    bias: Buffer
+    activation: int
+
+
 class Tiles(NamedTuple):
     """Winograd's transformed tiles, or their products."""
 

@@ -1,8 +1,8 @@
 """Kernels for convolutions that are computed as they are defined."""
 
 from pydarknet.runtime.cpu.kernels import LANES
-from pydarknet.runtime.cpu.kernels.arguments import Ending, Map
-from pydarknet.runtime.cpu.kernels.compiling import called
+from pydarknet.runtime.cpu.kernels.arguments import Ending, Map, Stage
+from pydarknet.runtime.cpu.kernels.compiling import called, inlined
 from pydarknet.runtime.cpu.kernels.launch import Kernel, share
 from pydarknet.runtime.cpu.kernels.maps import copy, finish
 from pydarknet.runtime.cpu.kernels.product import BLOCK, multiply
@@ -109,6 +109,52 @@ def windowed(
                 finish(sums, span, ending, line * out.width + left, count, f, length)
 
 
+@called
+def _depthwise_row(
+    ring: Buffer,
+    slot: int,
+    top: int,
+    window: tuple[int, int],
+    weights: Buffer,
+    ending: Ending,
+    line: int,
+) -> None:
+    """One row of the output, from a ring of padded rows. Four columns are summed at once."""
+    size, stride = window
+    channels = ending.out.channels
+    width = ending.out.width
+    sums = offset(ring, size * slot)
+    step = stride * channels
+    for c in range(0, channels, LANES):
+        for column in range(0, width, 4):
+            first = second = third = fourth = splat(0)
+            tap = c * size * size
+            place = top % size
+            for _ in range(size):
+                at = place * slot + column * step + c
+                for _ in range(size):
+                    weight = load(weights, tap)
+                    first = first + weight * load(ring, at)
+                    second = second + weight * load(ring, at + step)
+                    third = third + weight * load(ring, at + 2 * step)
+                    fourth = fourth + weight * load(ring, at + 3 * step)
+                    tap += LANES
+                    at += channels
+                place = place + 1 if place + 1 < size else 0
+            store(sums, column * LANES, first)
+            store(sums, (column + 1) * LANES, second)
+            store(sums, (column + 2) * LANES, third)
+            store(sums, (column + 3) * LANES, fourth)
+        finish(sums, LANES, ending, line * width, width, c, min(LANES, channels - c))
+
+
+@inlined
+def _new_rows(y: int, is_first: bool, size: int, stride: int) -> tuple[int, int]:
+    """The range of padded rows that output row y needs, and that the ring lacks."""
+    kept = 0 if is_first or y == 0 else max(size - stride, 0)
+    return y * stride + kept, y * stride + size
+
+
 @Kernel
 def depthwise(
     thread: int,
@@ -122,37 +168,68 @@ def depthwise(
     slot: int,
     scratch: Buffer,
 ) -> None:
-    """Input rows take turns in a ring of `size` padded slots. Four columns are summed at once."""
-    out = ending.out
-    channels = x.channels
-    padding = size // 2
-    sums = offset(scratch, size * slot)
-    step = stride * channels
+    """Input rows take turns in a ring of `size` padded slots. A row of sums follows it."""
     _clear(scratch, size * slot)
-    start, stop = share(images * out.height, thread, threads)
+    start, stop = share(images * ending.out.height, thread, threads)
     for line in range(start, stop):
-        image, y = divmod(line, out.height)
-        top = y * stride
-        kept = 0 if line == start or y == 0 else max(size - stride, 0)
-        for row in range(top + kept, top + size):
-            _fill(x, image, row - padding, padding, offset(scratch, row % size * slot))
-        for c in range(0, channels, LANES):
-            for column in range(0, out.width, 4):
-                a = b = d = e = splat(0)
-                tap = c * size * size
-                place = top % size
-                for _ in range(size):
-                    corner = place * slot + column * step + c
-                    for at in range(corner, corner + size * channels, channels):
-                        weight = load(weights, tap)
-                        a = a + weight * load(scratch, at)
-                        b = b + weight * load(scratch, at + step)
-                        d = d + weight * load(scratch, at + 2 * step)
-                        e = e + weight * load(scratch, at + 3 * step)
-                        tap += LANES
-                    place = place + 1 if place + 1 < size else 0
-                store(sums, column * LANES, a)
-                store(sums, (column + 1) * LANES, b)
-                store(sums, (column + 2) * LANES, d)
-                store(sums, (column + 3) * LANES, e)
-            finish(sums, LANES, ending, line * out.width, out.width, c, min(LANES, channels - c))
+        image, y = divmod(line, ending.out.height)
+        for row in range(*_new_rows(y, line == start, size, stride)):
+            _fill(x, image, row - size // 2, size // 2, offset(scratch, row % size * slot))
+        _depthwise_row(scratch, slot, y * stride, (size, stride), weights, ending, line)
+
+
+@called
+def _pointwise_row(
+    row: Buffer, channels: int, weights: Buffer, span: int, ending: Ending, line: int, sums: Buffer
+) -> None:
+    out = ending.out
+    for f in range(0, out.channels, span):
+        panel = offset(weights, f * channels)
+        multiply(row, (channels, 0), out.width, panel, (1, channels), span, sums, span)
+        finish(sums, span, ending, line * out.width, out.width, f, min(span, out.channels - f))
+
+
+@inlined
+def _into_row(stage: Stage, row: Buffer, width: int, channels: int) -> Ending:
+    return Ending(stage.bias, stage.activation, 0, 0, Map(row, 1, width, channels, channels))
+
+
+@Kernel
+def inverted_residual(
+    thread: int,
+    threads: int,
+    x: Map,
+    images: int,
+    expand: Stage,
+    wide: int,
+    spatial: Stage,
+    size: int,
+    stride: int,
+    weights: Buffer,
+    span: int,
+    ending: Ending,
+    slot: int,
+    scratch: Buffer,
+) -> None:
+    """1x1 to `wide` channels, depthwise, and 1x1 again, a row at a time. No wide map is made."""
+    row_buffer = scratch
+    ring = offset(scratch, slot)
+    sums = offset(ring, size * slot)
+    padding = size // 2
+    filtered = _into_row(spatial, row_buffer, ending.out.width, wide)
+    _clear(scratch, (size + 1) * slot)
+    start, stop = share(images * ending.out.height, thread, threads)
+    for line in range(start, stop):
+        image, y = divmod(line, ending.out.height)
+        for row in range(*_new_rows(y, line == start, size, stride)):
+            inner = offset(ring, row % size * slot + padding * wide)
+            if 0 <= row - padding < x.height:
+                _fill(x, image, row - padding, 0, row_buffer)
+                expanded = _into_row(expand, inner, x.width, wide)
+                _pointwise_row(
+                    row_buffer, x.channels, expand.weights, expand.span, expanded, 0, sums
+                )
+            else:
+                _clear(inner, x.width * wide)
+        _depthwise_row(ring, slot, y * stride, (size, stride), spatial.weights, filtered, 0)
+        _pointwise_row(row_buffer, wide, weights, span, ending, line, sums)

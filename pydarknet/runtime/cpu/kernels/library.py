@@ -1,6 +1,12 @@
 """Every kernel. Modules get it from `load_kernels`, since importing it takes a moment."""
 
-from pydarknet.runtime.cpu.kernels.direct import RUN, depthwise, pointwise, windowed
+from pydarknet.runtime.cpu.kernels.direct import (
+    RUN,
+    depthwise,
+    inverted_residual,
+    pointwise,
+    windowed,
+)
 from pydarknet.runtime.cpu.kernels.launch import recording
 from pydarknet.runtime.cpu.kernels.maps import activate, max_pool, quantize, repeat, resample
 from pydarknet.runtime.cpu.kernels.product import BLOCK, WIDEST
@@ -22,6 +28,7 @@ __all__ = [
     "Tape",
     "activate",
     "depthwise",
+    "inverted_residual",
     "max_pool",
     "pointwise",
     "quantize",
