@@ -2,7 +2,7 @@
 
 import logging
 import statistics
-import time
+import timeit
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 ROUNDS = 10
 """Channels are ranked anew after each, since those that are left grow more important."""
 IMAGES_PER_ROUND = 64
-_TIMED_PASSES = 15
+_TURNS = 7
 _TOLERABLE_LOSS = 0.03
 
 
@@ -142,7 +142,7 @@ def compare(
     kind = Detector if models[0].graph.heads else Classifier
     predictors = [kind(weights, device=device) for weights in models]
     pixels = predictors[0].read(sample.path)
-    laps = [[_seconds(each, pixels) for each in predictors] for _ in range(_TIMED_PASSES)]
+    laps = [[_seconds(each, pixels) for each in predictors] for _ in range(_TURNS)]
     figures = [
         Figures(
             flops=weights.graph.flops,
@@ -159,7 +159,5 @@ def compare(
 
 
 def _seconds(predict: Callable[[np.ndarray], object], pixels: np.ndarray) -> float:
-    predict(pixels)  # The other model has just pushed this one out of the cache.
-    start = time.perf_counter()
-    predict(pixels)
-    return time.perf_counter() - start
+    """The median of a few runs, since the other model has just pushed this one out of the cache."""
+    return statistics.median(timeit.repeat(lambda: predict(pixels), number=1, repeat=5))
