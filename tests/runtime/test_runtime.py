@@ -55,7 +55,9 @@ def test_each_way_to_convolve(way, dtype, seed, threads):
     layer = f"[conv] filters={filters} {keys} pad=1 batch_normalize=1 activation={activation}"
     network = random_network(graph_of(layer, f"width={width} height={height} channels={channels}"))
     block = network.blocks[0]
-    assert kind.accepts(block.layer, dtype, **options)
+    if not kind.accepts(block.layer, dtype, **options):
+        assert way == "bf16 2" and dtype == torch.float32
+        pytest.skip("this algorithm is for bf16")
     weight, bias = fold(block.layer, network.weights().tensors)
     conv = kind(block.layer, weight, bias, dtype, load_kernels(), **options)
     x = (3 * torch.randn(seed % 3 + 1, channels, height, width)).to(dtype)

@@ -35,6 +35,7 @@ ALGORITHMS: dict[str, tuple[Any, dict[str, int]]] = {
     "streamed 4": (winograd.StreamedWinograd, {"scheme": F4}),
     "streamed 6": (winograd.StreamedWinograd, {"scheme": F6}),
     "streamed polyphase": (winograd.StreamedWinograd, {"scheme": POLYPHASE}),
+    "bf16 2": (winograd.Bf16Winograd, {"scheme": F2}),
 }
 _MOST_GROWTH_BYTES = 1.3e9
 """What transformed weights may add to the plain ones, if a quarter of free memory is not less."""

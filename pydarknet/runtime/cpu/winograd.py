@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pydarknet.model.layers.convolution import Convolutional
+from pydarknet.runtime.cpu import onednn
 from pydarknet.runtime.cpu.convolutions import (
     CACHE_BYTES,
     KernelConv,
@@ -17,7 +18,7 @@ from pydarknet.runtime.cpu.convolutions import (
 from pydarknet.runtime.cpu.kernels import LANES
 from pydarknet.runtime.cpu.kernels.arguments import Ending, Map, Tiles
 from pydarknet.runtime.cpu.kernels.schemes import F2, SCHEMES
-from pydarknet.runtime.cpu.memory import empty_map, long_lived
+from pydarknet.runtime.cpu.memory import dense, empty_map, long_lived
 
 _BAND_BYTES = 4 << 20
 _GROUP_BYTES = 400 << 10
@@ -107,37 +108,41 @@ class FusedWinograd(Winograd):
             weights=self.weights,
             span=self.span,
             ending=ending,
-            scratch=2 * self.kernels.PATCH + group * floats + 2 * LANES * self.points,
+            scratch=self.kernels.PATCH + group * floats + 2 * LANES * self.points,
         )
 
 
 class StreamedWinograd(Winograd):
     """For few tiles and weights that come from memory. Tiles go through in bands."""
 
-    needs = ("tiles_in", "tiles_times_weights", "tiles_out")
+    needs: tuple[str, ...] = ("tiles_in", "tiles_times_weights", "tiles_out")
 
     @classmethod
     def traffic(cls, tiles: int, values: int, weight_bytes: int) -> float:
         return 24 * values  # Written, read, and once more on the other core, in float32.
 
     def compute(self, x: Map, images: int, ending: Ending) -> None:
-        patches = 2 * self.kernels.PATCH
+        patch = self.kernels.PATCH
         for first, count in self.bands(self.count_tiles(images, ending.out)):
-            band = {"scheme": self.scheme, "first": first, "count": count, "scratch": patches}
+            band = {"scheme": self.scheme, "first": first, "count": count, "scratch": patch}
             tiles = self.empty_tiles(count, x.channels)
             self.kernels.tiles_in(x=x, tiles=tiles, **band)
-            products = self.empty_tiles(count, ending.out.channels)
-            self.kernels.tiles_times_weights(
-                tiles=tiles,
-                count=count,
-                scheme=self.scheme,
-                weights=self.weights,
-                channels=x.channels,
-                filters=ending.out.channels,
-                span=self.span,
-                products=products,
-            )
-            self.kernels.tiles_out(products=products, ending=ending, **band)
+            self.kernels.tiles_out(products=self.multiply(tiles, count), ending=ending, **band)
+
+    def multiply(self, tiles: Tiles, count: int) -> Tiles:
+        """The products of a band."""
+        products = self.empty_tiles(count, self.layer.filters)
+        self.kernels.tiles_times_weights(
+            tiles=tiles,
+            count=count,
+            scheme=self.scheme,
+            weights=self.weights,
+            channels=self.layer.inputs[0].channels,
+            filters=self.layer.filters,
+            span=self.span,
+            products=products,
+        )
+        return products
 
     def bands(self, tiles: int) -> list[tuple[int, int]]:
         """The first tile and the count of each band. They are about equal."""
@@ -152,3 +157,40 @@ class StreamedWinograd(Winograd):
         point_step = (count + -count % self.kernels.BLOCK) * tile_step + LANES
         buffer: Any = empty_map(1, 1, self.points, point_step, dtype=torch.float32)
         return Tiles(buffer, tile_step, point_step)
+
+
+class Bf16Winograd(StreamedWinograd):
+    """The products are oneDNN's grouped 1x1 convolution. Larger tiles would lose too many bits."""
+
+    needs = ("tiles_in", "tiles_out")
+    only_kernels = False
+
+    @classmethod
+    def accepts(cls, layer: Convolutional, dtype: torch.dtype, scheme: int = F2) -> bool:
+        is_possible = dtype == torch.bfloat16 and onednn.available()
+        return is_possible and super().accepts(layer, dtype, scheme)
+
+    @classmethod
+    def estimate(
+        cls, layer: Convolutional, dtype: torch.dtype, rates: Rates, scheme: int = F2
+    ) -> float:
+        return super().estimate(layer, dtype, rates, scheme) / 2 + 1 / rates.calls
+
+    def pack(self, weight: Tensor) -> None:
+        _, height, width = self.layer.shape
+        _, count = self.bands(math.ceil(height / 2) * math.ceil(width / 2))[0]
+        channels = weight.shape[1]
+        transform = weight.new_tensor(SCHEMES[self.scheme].kernel)
+        points = torch.kron(transform, transform) @ weight.reshape(-1, 9).T
+        kernel = points.reshape(-1, channels, 1, 1).to(self.dtype)
+        input_shape = 1, self.points * channels, 1, count
+        self.conv = onednn.Convolution(kernel, None, input_shape, groups=self.points)
+
+    def empty_tiles(self, count: int, channels: int) -> Tiles:
+        buffer: Any = empty_map(1, self.points * channels, 1, count, dtype=self.dtype)
+        return Tiles(buffer, self.points * channels, channels)
+
+    def multiply(self, tiles: Tiles, count: int) -> Tiles:
+        source: Any = tiles.buffer
+        products: Any = dense(self.conv(source))
+        return Tiles(products, self.points * self.layer.filters, self.layer.filters)

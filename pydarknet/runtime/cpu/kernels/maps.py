@@ -64,6 +64,11 @@ def finish(
             for n in range(pixels):
                 store(out, n * pitch + c, activated(load(sums, n * step + c) + bias, activation))
             continue
+        if not ending.residual and activation >= 0 and lanes >= LANES:  # Likewise in bfloat16.
+            for n in range(pixels):
+                value = activated(load(sums, n * step + c) + bias, activation)
+                write(out, n * pitch + c, value, LANES)
+            continue
         for n in range(pixels):
             value = activated(load(sums, n * step + c) + bias, activation)
             if ending.residual:

@@ -182,10 +182,23 @@ def _to_bytes(builder: Any, vector: Any) -> Any:
     return builder.trunc(whole, ir.VectorType(_BYTE, LANES))
 
 
-def vector_at(builder: Any, buffer: Any, index: Any) -> Any:
-    """LLVM code for the place of a vector of float32."""
-    start = builder.inttoptr(buffer, _FLOAT.as_pointer())
-    return builder.bitcast(builder.gep(start, [index]), FLOATS.as_pointer())
+def _vector_at(builder: Any, buffer: Any, index: Any, is_bf16: bool) -> Any:
+    item = _HALF if is_bf16 else _FLOAT
+    address = builder.sub(buffer, buffer.type(BFLOAT16_FLAG if is_bf16 else 0))
+    place = builder.gep(builder.inttoptr(address, item.as_pointer()), [index])
+    return builder.bitcast(place, ir.VectorType(item, LANES).as_pointer())
+
+
+def emit_load(builder: Any, buffer: Any, index: Any, is_bf16: bool) -> Any:
+    """LLVM code for a whole vector, from a buffer whose precision is known."""
+    lanes = builder.load(_vector_at(builder, buffer, index, is_bf16), align=2)
+    return _from_bf16(builder, lanes) if is_bf16 else lanes
+
+
+def emit_store(builder: Any, buffer: Any, index: Any, vector: Any, is_bf16: bool) -> None:
+    """The reverse of `emit_load`."""
+    lanes = _to_bf16(builder, vector) if is_bf16 else vector
+    builder.store(lanes, _vector_at(builder, buffer, index, is_bf16), align=2)
 
 
 def _store_first(count: int) -> Any:

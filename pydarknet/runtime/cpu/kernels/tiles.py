@@ -4,11 +4,10 @@ from pydarknet.runtime.cpu.kernels import LANES
 from pydarknet.runtime.cpu.kernels.arguments import Ending, Map, Tiles
 from pydarknet.runtime.cpu.kernels.compiling import called, inlined
 from pydarknet.runtime.cpu.kernels.launch import Kernel, share
-from pydarknet.runtime.cpu.kernels.maps import copy, finish
+from pydarknet.runtime.cpu.kernels.maps import finish
 from pydarknet.runtime.cpu.kernels.product import multiply
 from pydarknet.runtime.cpu.kernels.schemes import SCHEMES
 from pydarknet.runtime.cpu.kernels.simd import (
-    BFLOAT16_FLAG,
     Buffer,
     ceil_div,
     item,
@@ -42,22 +41,15 @@ def _tile_in(x: Map, scheme: int, number: int, tiles: Tiles, slot: int, patch: B
     columns = max(-left, 0), min(x.width - left, side)
     width = columns[1] - columns[0]
     line = side * CHUNK
-    spare = offset(patch, PATCH)
     for c in range(0, x.channels, CHUNK):
         length = min(CHUNK, x.channels - c)
         pixel = (image * x.height + top) * x.width + left + columns[0]
         source = item(x.buffer, pixel * x.pitch + c)
         steps = x.width * x.pitch, x.pitch
-        if source & BFLOAT16_FLAG:
-            for row in range(*rows):
-                at = item(source, row * steps[0])
-                copy(at, x.pitch, offset(spare, row * line), CHUNK, width, length)
-            source = spare
-            steps = line, CHUNK
         inner = offset(patch, columns[0] * CHUNK)
         transform_in(scheme, source, steps, rows, inner, (line, CHUNK), width, length)
 
-        out = offset(tiles.buffer, slot * tiles.tile_step + c)
+        out = item(tiles.buffer, slot * tiles.tile_step + c)
         out_steps = tiles.point_step, side * tiles.point_step
         transform_in(scheme, patch, (CHUNK, line), columns, out, out_steps, side, length)
 
@@ -76,7 +68,7 @@ def _tile_out(
     step = products.point_step
     for c in range(0, out.channels, CHUNK):
         length = min(CHUNK, out.channels - c)
-        source = offset(products.buffer, slot * products.tile_step + c)
+        source = item(products.buffer, slot * products.tile_step + c)
         transform_out(scheme, source, (side * step, step), patch, (line, CHUNK), side, length)
         transform_out(scheme, patch, (CHUNK, line), patch, (CHUNK, line), height, length)
         for row in range(height):
@@ -175,7 +167,7 @@ def tiles_fused(
     points = _GEOMETRY[scheme][0] ** 2
     filters = ending.out.channels
     # Odd numbers of cache lines between points spread a tile over the cache's sets.
-    tiles = Tiles(offset(scratch, 2 * PATCH), x.channels, group * x.channels + LANES)
+    tiles = Tiles(offset(scratch, PATCH), x.channels, group * x.channels + LANES)
     after_tiles = offset(tiles.buffer, points * tiles.point_step)
     products = Tiles(after_tiles, filters, group * filters + LANES)
     shape = x.channels, filters, span

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -11,7 +12,7 @@ from numba.extending import intrinsic
 from pydarknet.runtime.cpu.kernels import LANES
 from pydarknet.runtime.cpu.kernels.compiling import called
 from pydarknet.runtime.cpu.kernels.schemes import F2, F4, F6, SCHEMES
-from pydarknet.runtime.cpu.kernels.simd import FAST, FLOATS, Buffer, vector_at
+from pydarknet.runtime.cpu.kernels.simd import FAST, FLOATS, Buffer, emit_load, emit_store
 
 Steps = tuple[int, int]
 """From one point of a line to the next, and from one line to the next."""
@@ -46,7 +47,20 @@ def _combinations(builder: Any, matrix: np.ndarray, vectors: list[Any]) -> list[
 
 
 def _transform(matrix: np.ndarray) -> Any:
+    """An intrinsic. Either of its two buffers may hold bfloat16, but not both."""
+
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        from_bf16, to_bf16 = (builder.trunc(values[n], ir.IntType(1)) for n in (0, 5))
+        with builder.if_else(from_bf16) as (widening, otherwise):
+            with widening:
+                loops(builder, values, from_bf16=True)
+            with otherwise, builder.if_else(to_bf16) as (narrowing, plain):
+                with narrowing:
+                    loops(builder, values, to_bf16=True)
+                with plain:
+                    loops(builder, values)
+
+    def loops(builder: Any, values: Any, from_bf16: bool = False, to_bf16: bool = False) -> None:
         source, step, line_step, first, last, out, out_step, out_line_step, lines, length = values
         word = step.type
         are_inside = []
@@ -64,11 +78,11 @@ def _transform(matrix: np.ndarray) -> Any:
             to = builder.add(builder.mul(line.index, out_line_step), channel)
             vectors = []
             for is_inside, place in zip(are_inside, places, strict=True):
-                vector = builder.load(vector_at(builder, source, builder.add(at, place)), align=4)
+                vector = emit_load(builder, source, builder.add(at, place), from_bf16)
                 vectors.append(builder.select(is_inside, vector, FLOATS(None)))
             for point, result in enumerate(_combinations(builder, matrix, vectors)):
                 place = builder.add(to, builder.mul(word(point), out_step))
-                builder.store(result, vector_at(builder, out, place), align=4)
+                emit_store(builder, out, place, result, to_bf16)
 
     typed = types.none(*[types.intp] * 10), generate
     return intrinsic(lambda _, a, b, c, d, e, f, g, h, i, j: typed)
@@ -89,7 +103,7 @@ def transform_in(
     lines: int,
     channels: int,
 ) -> None:
-    """Several lines of float32. Points outside the range `inside` are padding, and are not read."""
+    """Several lines. Points outside the range `inside` are padding, and are not read."""
     job = source, *steps, *inside, out, *out_steps, lines, channels
     if scheme == F2:
         _in_2(*job)
