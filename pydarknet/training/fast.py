@@ -1,6 +1,6 @@
 """`--recipe fast`: Darknet's deltas, weighted anew, under Adam.
 
-docs/training.md has the ablation that each part has passed.
+docs/training.md has its figures and its ablation.
 """
 
 import math

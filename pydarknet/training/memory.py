@@ -12,6 +12,8 @@ from pydarknet.training.overrides import fewest_subdivisions, mini_batch_size
 from pydarknet.training.recipe import Recipe
 
 log = logging.getLogger(__name__)
+_RUNTIME_BYTES = 700_000_000
+"""Python and torch, or CUDA's context. Free memory has them taken off already."""
 
 
 class Footprint:
@@ -32,7 +34,8 @@ class Footprint:
     @property
     def total(self) -> int:
         """With the cfg's subdivisions."""
-        return self._fixed + self._per_image * mini_batch_size(self._graph, self._group.size)
+        maps = self._per_image * mini_batch_size(self._graph, self._group.size)
+        return _RUNTIME_BYTES + self._fixed + maps
 
     def subdivisions_that_fit(self) -> int:
         """The cfg's subdivisions, or more if a mini-batch would not fit."""
