@@ -117,13 +117,14 @@ def video():
 
 
 def pieces():
-    boxes = to_corners(torch.rand(20_000, 4) * torch.tensor([1, 1, 0.3, 0.3]))
-    extents = np.random.default_rng(0).lognormal(4, 0.7, (1_000_000, 2))
+    random = np.random.default_rng(0)
+    boxes = to_corners(random.random((20_000, 4), np.float32) * np.float32([1, 1, 0.3, 0.3]))
+    extents = random.lognormal(4, 0.7, (1_000_000, 2))
     detector = Detector.load(*TINY)
     photo = cv2.imread(str(DOG))
     contenders = {
         f"NMS, 20,000 boxes, classes={n}": timed(
-            nms, boxes, torch.rand(20_000), torch.randint(n, (20_000,)), 0.45, 0.6
+            nms, boxes, random.random(20_000), random.integers(n, size=20_000), 0.45, 0.6
         )
         for n in (1000, 1)
     }
