@@ -161,21 +161,24 @@ def wait_for(process, text):
     assert any(text in line for line in process.stderr)
 
 
-@pytest.mark.parametrize("extra", ["", "adam=1"])
-def test_killed_at_random_moments(shapes_data, extra):
+@pytest.mark.parametrize(
+    ("extra", "recipe"), [("", "darknet"), ("adam=1", "darknet"), ("", "fast")]
+)
+def test_killed_at_random_moments(shapes_data, extra, recipe):
     every(shapes_data, savelast=15)
     cfg = variant(
         ("max_batches=6", f"max_batches=150\n{extra}"), ("iou_loss", "random=1\niou_loss")
     )
-    unbroken = train(shapes_data, cfg, backup="whole", device="cpu")
+    options = {"recipe": recipe, "iterations": 150, "batch": 4, "device": "cpu"}
+    unbroken = train(shapes_data, cfg, backup="whole", **options)
     moments = random.Random(extra)
     for _ in range(3):
-        process = start(shapes_data, cfg, "--resume")
+        process = start(shapes_data, cfg, "--resume", *(f"--{k}={x}" for k, x in options.items()))
         wait_for(process, "Training on")
         time.sleep(moments.uniform(0.5, 2))
         process.kill()
         process.communicate()
-    assert same(train(shapes_data, cfg, resume=True, device="cpu").weights, unbroken.weights)
+    assert same(train(shapes_data, cfg, resume=True, **options).weights, unbroken.weights)
     assert same("backup/small_metrics.csv", "whole/small_metrics.csv")
 
 

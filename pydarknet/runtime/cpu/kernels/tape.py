@@ -1,8 +1,7 @@
 """Many kernel calls as one launch, over memory that is used again."""
 
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -33,13 +32,13 @@ class Arenas:
 
     def __init__(self) -> None:
         self._free: list[Tensor] = []
-        self._lock = threading.Lock()
 
     @contextmanager
     def borrowed(self, size: int) -> Iterator[Tensor]:
         """At least so many bytes."""
-        with self._lock:
-            arena = self._free.pop() if self._free else None
+        arena = None
+        with suppress(IndexError):
+            arena = self._free.pop()
         if arena is None or len(arena) < size:
             arena = long_lived(size)
         yield arena
