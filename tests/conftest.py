@@ -91,13 +91,10 @@ def shared():
 @pytest.fixture(scope="session")
 def kernels():
     from pydarknet.runtime.cpu import onednn
-    from pydarknet.runtime.cpu.kernels import load_kernels
+    from pydarknet.runtime.cpu.kernels import launch, target
 
-    if not onednn.is_x86():
-        pytest.skip("needs an x86 CPU")
-    if not (onednn.available() and load_kernels()):
-        lacking("needs oneDNN's operators and our kernels")
-    return load_kernels()
+    if not launch.available() or (target.IS_X86 and not onednn.available()):
+        lacking("needs our kernels, and oneDNN's operators on x86")
 
 
 def references(pattern):

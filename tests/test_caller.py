@@ -35,7 +35,7 @@ def settings():
         "process": [gc.get_threshold(), str(signal.getsignal(signal.SIGINT))],
     }
 
-watched = "pydarknet", "torch.onnx", "PIL", "matplotlib", "numba"
+watched = "pydarknet", "torch.onnx", "PIL", "matplotlib", "llvmlite.binding"
 import rich.style, torch.onnx  # Importing rich draws a random number.
 torch.manual_seed(7)
 before = settings()

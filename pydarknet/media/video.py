@@ -115,12 +115,15 @@ class Video:
             # Their index may come last, and not every server lets a reader go back.
             source = f"cache:{source}"
             options["read_ahead_limit"] = "-1"
+        # Since version 19, which Python 3.10 cannot have, PyAV takes metadata that is not UTF-8.
+        is_strict = int(av.__version__.partition(".")[0]) < 19
+        leniency: dict[str, Any] = {"metadata_errors": "replace"} if is_strict else {}
         try:
             container = av.open(
                 source,
                 container_options=options,
                 timeout=_NETWORK_TIMEOUT_SECONDS if is_url(self.name) else None,
-                metadata_errors="replace",
+                **leniency,
             )
         except av.FFmpegError as error:  # Its own text would show a URL's password.
             raise DarknetError(f"Cannot open {self.name} as a video: {error.strerror}.") from None

@@ -1,6 +1,7 @@
 """Kernels check no bounds, and lean on other libraries' private calls. These are the guards."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -13,20 +14,40 @@ from pydarknet.zoo.loading import load_weights
 
 pytestmark = pytest.mark.usefixtures("kernels")
 KERNEL_SCRIPT = """
-import torch
-from pydarknet.runtime.cpu.kernels import ACTIVATION_CODES, load_kernels
-x = -torch.ones(16)
-load_kernels().activate(x=x, size=16, activation=100, residual=0)
-print(f"{x[0]:.2f}")
+import sys, platformdirs, pathlib, torch
+from pydarknet.runtime.cpu.kernels import arguments, maps
+platformdirs.user_cache_path = pathlib.Path("cache").joinpath
+x = arguments.as_map(-torch.ones(1, 16, 1, 1))
+maps.activate(x=x, activation="leaky", ending=arguments.Ending(x))
+print(f"{x.buffer.max():.2f}")
 """
 
 
-def test_an_edit_to_an_inlined_file_compiles_anew():
+@pytest.mark.parametrize(
+    ("path", "old", "new"),
+    [
+        ("runtime/cpu/kernels/activations.py", "x * SLOPES", "x * 2 * SLOPES"),
+        ("model/layers/activations.py", '"leaky": 0.1', '"leaky": 0.20'),
+    ],
+    ids=["kernel", "constant"],
+)
+def test_another_version_compiles_anew(path, old, new):
     copy_folder(ROOT / "pydarknet", "pydarknet", "__pycache__")
     assert run_python("-c", KERNEL_SCRIPT).stdout == "-0.10\n"
-    constants = Path("pydarknet/runtime/cpu/kernels/__init__.py")
-    constants.write_text(constants.read_text().replace("UNIT = 0.001", "UNIT = 0.0020"))
+    source = Path("pydarknet", path)
+    source.write_text(source.read_text().replace(old, new))
     assert run_python("-c", KERNEL_SCRIPT).stdout == "-0.20\n"
+
+
+def test_a_damaged_or_unwritable_cache_costs_only_time():
+    run_python("-c", KERNEL_SCRIPT)
+    first, second = Path("cache").rglob("*.gz")
+    first.write_bytes(b"")
+    second.write_bytes(second.read_bytes()[:-12] + bytes(12))
+    assert run_python("-c", KERNEL_SCRIPT).stdout == "-0.10\n"
+    shutil.rmtree("cache")
+    Path("cache").touch()
+    assert run_python("-c", KERNEL_SCRIPT).stdout == "-0.10\n"
 
 
 @pytest.mark.parametrize(
@@ -47,11 +68,10 @@ def test_size_that_the_strides_cannot_take(tiny):
 @pytest.mark.parametrize(
     ("breakage", "culprit"),
     [
-        ("import numba.extending; del numba.extending.intrinsic", "Numba"),
-        ("import numba; numba.cfunc = None", "Numba"),
+        ("import llvmlite.binding as llvm; del llvm.create_mcjit_compiler", "llvmlite"),
         ("import torch; torch.ops.mkldnn._reorder_convolution_weight = None", "torch"),
     ],
-    ids=["import", "compile", "oneDNN"],
+    ids=["llvmlite", "oneDNN"],
 )
 def test_a_broken_private_call_is_said_once(breakage, culprit, detector):
     script = (
@@ -65,16 +85,9 @@ def test_a_broken_private_call_is_said_once(breakage, culprit, detector):
     assert culprit in warning and "slower" in warning
 
 
-def test_every_kernel_compiles(kernels):
-    from pydarknet.runtime.cpu.kernels.launch import Kernel
-
-    each = [value for value in vars(kernels).values() if isinstance(value, Kernel)]
-    assert len(each) == 13 and all(kernel.compiles() for kernel in each)
-
-
 def test_ci_fails_without_the_kernels():
-    Path("broken.py").write_text("import numba.extending\ndel numba.extending.intrinsic")
-    test = f"{__file__}::test_every_kernel_compiles"
+    Path("broken.py").write_text("import llvmlite.binding as llvm\ndel llvm.create_mcjit_compiler")
+    test = f"{__file__}::test_size_that_the_strides_cannot_take"
     for ci, status in (("", 0), ("1", 1)):
         environment = os.environ | {"CI": ci}
         run_python("-m", "pytest", "-p", "broken", test, env=environment, status=status)

@@ -1,1 +1,1 @@
-"""The fast path on a CPU: oneDNN's convolutions, and Numba kernels of our own."""
+"""The fast path on a CPU: kernels of our own, and torch's for the layers that they do not take."""

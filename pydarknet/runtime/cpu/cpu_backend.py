@@ -15,11 +15,11 @@ from pydarknet.model.weights import Ranges
 from pydarknet.network import ModuleGraph
 from pydarknet.ops.resize import CANVAS_GREY, Fit
 from pydarknet.runtime.backend import Backend, Function
-from pydarknet.runtime.cpu import bottlenecks, int8, memory, onednn
-from pydarknet.runtime.cpu.kernels import LANES, load_kernels
+from pydarknet.runtime.cpu import int8, memory, separable
+from pydarknet.runtime.cpu.kernels import launch, maps, target
 from pydarknet.runtime.cpu.moves import MOVES
 from pydarknet.runtime.cpu.segments import Segmented
-from pydarknet.runtime.cpu.selection import AlgorithmSelector, is_small
+from pydarknet.runtime.cpu.selection import AlgorithmSelector
 from pydarknet.runtime.portable import FoldedConv
 
 log = logging.getLogger(__name__)
@@ -33,19 +33,21 @@ class CpuBackend(Backend):
     ) -> None:
         super().__init__(graph, torch.device("cpu"), compile)
         is_int8 = precision == "int8"
-        self.kernels = load_kernels() if compile or is_int8 or not brief else None
-        if is_int8 and not (self.kernels and self.kernels.quantize.compiles()):
-            raise DarknetError("int8 needs our kernels, and so Numba and a torch with OpenMP.")
-        is_all_ours = self.kernels and precision == "fp32"
+        self.has_kernels = (compile or is_int8 or not brief) and launch.available()
+        if is_int8 and not self.has_kernels:
+            raise DarknetError("int8 needs our kernels, and so llvmlite and a torch with OpenMP.")
+        operands = [torch.float32]
+        if precision != "fp32" and target.multiplies(torch.bfloat16):
+            operands.append(torch.bfloat16)
+        is_all_ours = self.has_kernels and (precision == "fp32" or len(operands) > 1)
         if not (brief or is_all_ours) and graph.largest_map_bytes > memory.LARGEST_REUSED_MAP:
             memory.keep_freed_memory()
-        ranges = ranges if is_int8 else {}
-        measure = compile or not onednn.is_x86()  # Our estimates are from x86.
-        self._selector = AlgorithmSelector(graph, self.kernels, ranges, measure)
-        convolutions = [layer for layer in graph.layers if isinstance(layer, Convolutional)]
-        small_flops = sum(layer.flops() for layer in convolutions if is_small(layer))
-        if precision != "fp32" and small_flops > graph.flops / 2:
-            log.warning(f"This network's layers are too small for {precision} to beat fp32.")
+        self._selector = AlgorithmSelector(
+            graph,
+            operands=operands if self.has_kernels else [],
+            ranges=ranges if is_int8 else {},
+            measure=compile or not target.IS_X86,  # Our estimates are from x86.
+        )
 
     def convolution(
         self, layer: Convolutional, weight: Tensor, bias: Tensor, dtype: torch.dtype
@@ -53,20 +55,20 @@ class CpuBackend(Backend):
         return self._selector.convolution(layer, weight, bias, dtype)
 
     def substitute(self, layer: Layer) -> nn.Module | None:
-        for kind in MOVES if self.kernels else ():
-            if kind.accepts(layer) and getattr(self.kernels, kind.needs).compiles():
-                return kind(layer, self.kernels)
+        for kind in MOVES if self.has_kernels else ():
+            if kind.accepts(layer):
+                return kind(layer)
         return None
 
     def link(self, blocks: list[nn.Module], sources: list[list[int]], results: list[int]) -> None:
         self._selector.save_timings()
         int8.adopt_activations(blocks, sources, results)
-        bottlenecks.fuse(blocks, sources, results)
+        separable.fuse(blocks, sources, results)
         memory.return_freed_memory()
 
     def compiled(self, network: ModuleGraph) -> Function:
         """`compile` has timed each layer's algorithms instead."""
-        return Segmented(network, self.kernels.Arenas()) if self.kernels else network
+        return Segmented(network) if self.has_kernels else network
 
     def batch_size(self) -> int:
         """Only small networks gain from more than one image."""
@@ -75,7 +77,7 @@ class CpuBackend(Backend):
         return max(min(room, worthwhile, 8), 1)
 
     def resize(self, images: Sequence[np.ndarray], fits: Sequence[Fit]) -> Tensor:
-        if not (self.kernels and self.kernels.resample.compiles()):
+        if not self.has_kernels:
             return super().resize(images, fits)
         channels = self.graph.image.channels
         width, height = fits[0].canvas
@@ -87,20 +89,16 @@ class CpuBackend(Backend):
                 canvas.fill(CANVAS_GREY)
             rows = fit.rows
             columns = fit.columns
-            self.kernels.resample(
+            maps.resample(
                 pixels=np.ascontiguousarray(pixels, np.uint8),
                 pitch=pixels[0].size,
                 channels=channels,
-                tops=rows.before,
-                bottoms=rows.after,
-                downs=rows.weight,
-                out_height=len(rows.weight),
-                lefts=columns.before,
-                rights=columns.after,
-                acrosses=columns.weight,
-                out_width=len(columns.weight),
+                rows=maps.Taps(rows.before, rows.after, rows.weight, len(rows.weight)),
+                columns=maps.Taps(
+                    columns.before, columns.after, columns.weight, len(columns.weight)
+                ),
                 out=canvas[rows.span, columns.span],
                 out_pitch=width * channels,
-                scratch=pixels[0].size + 2 * LANES,
+                scratch=4 * (pixels[0].size + 4),
             )
         return torch.from_numpy(batch.transpose(0, 3, 1, 2))

@@ -1,7 +1,7 @@
 """Convolutions in bytes, and the calibration that they need."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +11,11 @@ from pydarknet.model.layers.convolution import Convolutional
 from pydarknet.model.weights import Ranges
 from pydarknet.network import Network
 from pydarknet.runtime.cpu import onednn
-from pydarknet.runtime.cpu.convolutions import CpuConv, TorchConv, kernels_can_finish
-from pydarknet.runtime.cpu.kernels import ACTIVATION_CODES, LANES
-from pydarknet.runtime.cpu.memory import dense, empty_map
+from pydarknet.runtime.cpu.convolutions import LibraryConv, kernels_can_finish
+from pydarknet.runtime.cpu.direct import DirectConv
+from pydarknet.runtime.cpu.kernels import maps
+from pydarknet.runtime.cpu.kernels.arguments import Quantization, as_map
+from pydarknet.runtime.cpu.memory import empty_map
 from pydarknet.runtime.rewrite import count_readers
 
 FLOATING_AT_START = 3
@@ -42,69 +44,73 @@ def measure_ranges(network: Network, batches: Iterable[Tensor]) -> Ranges:
     return ranges
 
 
-class Int8Conv(CpuConv):
-    """Quantises its input with a scale and a zero point per channel. Its output is floating."""
+class Quantized(NamedTuple):
+    """A convolution of bytes. Its result is `scales` times their sums, plus `bias`."""
 
-    def __init__(
-        self,
-        layer: Convolutional,
-        weight: Tensor,
-        bias: Tensor,
-        dtype: torch.dtype,
-        kernels: Any,
-        extremes: list[list[float]],
-    ) -> None:
-        super().__init__(layer, dtype, kernels)
-        self._pack(weight, bias, extremes)
-        self.incoming = "linear"
-        """The activation that it applies to its input."""
-        self.unfused = layer.activation
+    quantization: Quantization
+    weight: Tensor
+    scales: Tensor
+    bias: Tensor
 
-    @classmethod
-    def accepts(cls, layer: Convolutional, dtype: torch.dtype) -> bool:
-        return layer.groups == 1 and layer.inputs[0].channels % LANES == 0
 
-    def _pack(self, weight: Tensor, bias: Tensor, extremes: list[list[float]]) -> None:
-        low, high = weight.new_tensor(extremes)
-        low = low.clamp(max=0)
-        spans = (high.clamp(min=0) - low).clamp(min=1e-6)
-        # Halfway to one range for all channels: a few images understate a quiet channel's range.
-        steps = (spans * spans.max()).sqrt() / 255
-        self.input_scale = 1 / steps
-        self.zero_point = (-low / spans * 255).round()
+def quantized(weight: Tensor, bias: Tensor, extremes: list[list[float]]) -> Quantized:
+    """The input gets a scale and a zero point per channel, and the weights a scale per filter."""
+    low, high = weight.new_tensor(extremes)
+    low = low.clamp(max=0)
+    spans = (high.clamp(min=0) - low).clamp(min=1e-6)
+    # Halfway to one range for all channels: a few images understate a quiet channel's range.
+    steps = (spans * spans.max()).sqrt() / 255
+    zero_point = (-low / spans * 255).round()
 
-        weight = weight * steps[:, None, None]
-        scales = (weight.abs().amax((1, 2, 3)) / 127).clamp(min=1e-20)
-        weight = _rounded(weight / scales[:, None, None, None])
-        offset = weight.sum((2, 3)).double() @ self.zero_point.double()
-        channels, height, width = self.layer.inputs[0]
-        padding = self.layer.dilated_padding
+    weight = weight * steps[:, None, None]
+    scales = (weight.abs().amax((1, 2, 3)) / 127).clamp(min=1e-20)
+    weight = _rounded(weight / scales[:, None, None, None])
+    offset = weight.sum((2, 3)).double() @ zero_point.double()
+    quantization = Quantization(1 / steps, zero_point)
+    return Quantized(quantization, weight.to(torch.int8), scales, bias - scales * offset.float())
+
+
+class Int8Conv(DirectConv):
+    """Quantises each band of its input as it stages it. Its output is floating."""
+
+    def __init__(self, layer: Convolutional, values: Quantized, dtype: torch.dtype) -> None:
+        super().__init__(layer, values.weight.view(torch.uint8), values.bias, dtype, torch.uint8)
+        self.filters = self.filters._replace(scales=values.scales)
+        self.quantization = values.quantization
+
+
+class LibraryInt8Conv(LibraryConv):
+    """oneDNN's, after a pass that quantises the whole input."""
+
+    def __init__(self, layer: Convolutional, values: Quantized, dtype: torch.dtype) -> None:
+        super().__init__(layer, dtype, has_kernels=True)
+        channels, height, width = layer.inputs[0]
+        padding = layer.dilated_padding
         self.conv = onednn.Int8Convolution(
-            weight.to(torch.int8),
-            scales,
-            bias - scales * offset.float(),
+            values.weight,
+            values.scales,
+            values.bias,
             input_shape=(1, channels, height + 2 * padding, width + 2 * padding),
             stride=self.stride,
             dilation=self.dilation,
-            dtype=self.dtype,
+            dtype=dtype,
         )
+        self.quantization = values.quantization
+        self.incoming = "linear"
+        """The activation that it applies to its input."""
+        self.unfused = layer.activation
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         images, channels, height, width = x.shape
         padding = self.padding[0]
         shape = images, channels, height + 2 * padding, width + 2 * padding
         padded = empty_map(*shape, dtype=torch.uint8)
-        self.kernels.quantize(
-            x=dense(x),
-            images=images,
-            height=height,
-            width=width,
-            channels=channels,
+        maps.quantize(
+            x=as_map(x),
+            activation=self.incoming,
+            quantization=self.quantization,
             padding=padding,
-            activation=ACTIVATION_CODES[self.incoming],
-            scale=self.input_scale,
-            zero_point=self.zero_point,
-            out=padded,
+            out=as_map(padded),
         )
         return self.finish(self.conv(padded), self.unfused, residual)
 
@@ -115,13 +121,13 @@ def adopt_activations(
     """A convolution's only reader activates its output while quantising, which saves a pass."""
     readers = count_readers(sources, results)
     for block, inputs in zip(blocks, sources, strict=True):
-        if not isinstance(block, Int8Conv) or inputs[0] < 0:
+        if not isinstance(block, LibraryInt8Conv) or inputs[0] < 0:
             continue
         source = blocks[inputs[0]]
         has_residual = len(sources[inputs[0]]) > 1
         if readers[inputs[0]] > 1 or has_residual:
             continue
-        if isinstance(source, TorchConv | Int8Conv) and kernels_can_finish(source.layer):
+        if isinstance(source, LibraryConv) and kernels_can_finish(source.layer):
             block.incoming = source.unfused
             source.unfused = "linear"
 

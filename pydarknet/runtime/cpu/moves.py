@@ -8,8 +8,8 @@ from pydarknet.model.layers import Layer, Shape
 from pydarknet.model.layers.joins import Route
 from pydarknet.model.layers.pooling import MaxPool
 from pydarknet.model.layers.resampling import Upsample
-from pydarknet.runtime.cpu.kernels import LANES
-from pydarknet.runtime.cpu.kernels.arguments import as_map
+from pydarknet.runtime.cpu.kernels import maps
+from pydarknet.runtime.cpu.kernels.arguments import Window, as_map
 from pydarknet.runtime.cpu.memory import empty_map
 
 
@@ -17,12 +17,10 @@ class Move(nn.Module):
     """Does the same to each of its inputs, and lays the results side by side."""
 
     only_kernels = True
-    needs = "repeat"
 
-    def __init__(self, layer: Any, kernels: Any) -> None:
+    def __init__(self, layer: Any) -> None:
         super().__init__()
         self.layer = layer
-        self.kernels = kernels
 
     @staticmethod
     def accepts(layer: Layer) -> bool:
@@ -42,7 +40,7 @@ class Move(nn.Module):
 
     def move(self, x: Tensor, out: Tensor) -> None:
         """Write one input's result."""
-        self.kernels.repeat(x=as_map(x), images=len(x), out=as_map(out))
+        maps.repeat(x=as_map(x), times=out.shape[2] // x.shape[2], out=as_map(out))
 
 
 class VectorUpsample(Move):
@@ -75,8 +73,6 @@ class VectorRoute(Move):
 class VectorMaxPool(Move):
     """torch's pooling also finds each maximum's index, which makes it several times slower."""
 
-    needs = "max_pool"
-
     @staticmethod
     def accepts(layer: Layer) -> bool:
         return (
@@ -86,15 +82,13 @@ class VectorMaxPool(Move):
         )
 
     def move(self, x: Tensor, out: Tensor) -> None:
-        images, channels, _, width = x.shape
-        self.kernels.max_pool(
+        _, channels, _, width = x.shape
+        maps.max_pool(
             x=as_map(x),
-            images=images,
-            size=self.layer.window,
-            stride=self.layer.strides[0],
+            window=Window(self.layer.window, self.layer.strides[0]),
             padding=self.layer.paddings[0],
             out=as_map(out),
-            scratch=width * (channels + LANES),
+            scratch=4 * width * channels,
         )
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import platform
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pydarknet.model.layers.activations import SLOPES
+from pydarknet.runtime.cpu.kernels.target import IS_X86
 
 log = logging.getLogger(__name__)
 FUSED: dict[str, tuple[str, list[float]]] = {
@@ -99,15 +99,10 @@ class Int8Convolution:
         return self._call(x)
 
 
-def is_x86() -> bool:
-    """Whether this is a CPU for which torch has these operators."""
-    return platform.machine().lower() in ("x86_64", "amd64")
-
-
 @functools.cache
 def available() -> bool:
     """Whether this torch has the operators, with the signatures and results that we expect."""
-    if not is_x86():
+    if not IS_X86:
         return False
     ones = torch.ones(2, 2, 1, 1, dtype=torch.float32, device="cpu")
     with suppress(*_CHANGED_OPERATOR), torch.autocast("cpu", enabled=False):

@@ -1,6 +1,6 @@
 """The OpenMP runtime that torch has loaded. Our kernels run on its threads, and start no others.
 
-A second runtime, such as Numba's on Windows, would spin against this one.
+A second runtime would spin against this one.
 """
 
 import ctypes

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from pydarknet.network import ModuleGraph, Step
+from pydarknet.runtime.cpu.kernels.launch import recording
+from pydarknet.runtime.cpu.kernels.tape import Arenas, Tape
 from pydarknet.runtime.cpu.memory import dense, empty_map
 from pydarknet.runtime.cpu.moves import Move, VectorRoute
 
@@ -20,11 +22,10 @@ Maps = dict[int, Tensor]
 class Segment:
     """Records its layers' kernel calls once for each shape of its inputs, and then replays them."""
 
-    def __init__(self, blocks: Sequence[Any], steps: Sequence[Step], arenas: Any) -> None:
+    def __init__(self, blocks: Sequence[Any], steps: Sequence[Step], arenas: Arenas) -> None:
         self._blocks = blocks
         self._steps = steps
         self._arenas = arenas
-        self._kernels = blocks[steps[0].layer].kernels
         members = [step.layer for step in steps]
         self.spent = {source for step in steps for source in step.spent}
         self.sources = sorted({source for step in steps for source in step.sources} - set(members))
@@ -39,7 +40,7 @@ class Segment:
         self, _: int, *kinds: tuple[torch.Size, torch.dtype]
     ) -> Callable[..., list[Tensor]]:
         inputs = [empty_map(*shape, dtype=dtype) for shape, dtype in kinds]
-        with self._kernels.recording():
+        with recording():
             maps = self._run(inputs, homes={})
         for layer, sources, _spent in self._steps:
             has_residual = len(sources) > 1 and not isinstance(self._blocks[layer], Move)
@@ -47,7 +48,7 @@ class Segment:
                 # At another size than the cfg's, a residual may need torch to expand it.
                 return functools.partial(self._results, homes={})
         replayed = functools.partial(self._results, homes=self._homes(maps))
-        return self._kernels.Tape(replayed, inputs, self._arenas)
+        return Tape(replayed, inputs, self._arenas)
 
     def _homes(self, maps: Maps) -> Maps:
         """Where layers write: if a route reads one, then straight into that route's map."""
@@ -77,8 +78,9 @@ class Segment:
 class Segmented(nn.Module):
     """Computes what a `ModuleGraph` does."""
 
-    def __init__(self, network: ModuleGraph, arenas: Any) -> None:
+    def __init__(self, network: ModuleGraph) -> None:
         super().__init__()
+        arenas = Arenas()
         blocks = list(network.blocks)
         self.results = network.results
         self.parts: list[Any] = []

@@ -5,8 +5,8 @@ import math
 import platform
 import statistics
 import time
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,27 +16,18 @@ from pydarknet.errors import DarknetError
 from pydarknet.model.graph import Graph
 from pydarknet.model.layers.convolution import Convolutional
 from pydarknet.model.weights import Ranges
-from pydarknet.runtime.cpu import convolutions, winograd
-from pydarknet.runtime.cpu.convolutions import CpuConv
-from pydarknet.runtime.cpu.int8 import Int8Conv
-from pydarknet.runtime.cpu.kernels.schemes import F2, F4, F6, POLYPHASE
+from pydarknet.runtime.cpu import costs, int8
+from pydarknet.runtime.cpu.convolutions import TorchConv
+from pydarknet.runtime.cpu.costs import Method
+from pydarknet.runtime.cpu.direct import DirectConv
+from pydarknet.runtime.cpu.kernels import target
+from pydarknet.runtime.cpu.kernels.schemes import SCHEMES
 from pydarknet.runtime.cpu.memory import empty_map
+from pydarknet.runtime.cpu.separable import DepthwiseConv
+from pydarknet.runtime.cpu.winograd import FusedWinograd, StreamedWinograd, Winograd
+from pydarknet.runtime.portable import FoldedConv
 from pydarknet.util import files, machine, writing
 
-ALGORITHMS: dict[str, tuple[Any, dict[str, int]]] = {
-    "torch": (convolutions.TorchConv, {}),
-    "pointwise": (convolutions.PointwiseConv, {}),
-    "depthwise": (convolutions.DepthwiseConv, {}),
-    "windowed": (convolutions.WindowedConv, {}),
-    "fused 4": (winograd.FusedWinograd, {"scheme": F4}),
-    "fused 6": (winograd.FusedWinograd, {"scheme": F6}),
-    "fused polyphase": (winograd.FusedWinograd, {"scheme": POLYPHASE}),
-    "streamed 2": (winograd.StreamedWinograd, {"scheme": F2}),
-    "streamed 4": (winograd.StreamedWinograd, {"scheme": F4}),
-    "streamed 6": (winograd.StreamedWinograd, {"scheme": F6}),
-    "streamed polyphase": (winograd.StreamedWinograd, {"scheme": POLYPHASE}),
-    "bf16 2": (winograd.Bf16Winograd, {"scheme": F2}),
-}
 _MOST_GROWTH_BYTES = 1.3e9
 """What transformed weights may add to the plain ones, if a quarter of free memory is not less."""
 _MOST_TIMED = 3
@@ -44,15 +35,33 @@ _NOISE = 0.07
 """Another algorithm must beat the estimate's choice by more than this share of its time."""
 
 
-class AlgorithmSelector:
-    """With `measure`, it times the algorithms, and keeps the winners in the user's cache."""
+def methods(layer: Convolutional, operands: Sequence[torch.dtype]) -> Iterator[Method]:
+    """Ours that can compute a layer, in floats of these types."""
+    if operands and DepthwiseConv.accepts(layer):
+        yield Method("depthwise")
+    for operand in operands:
+        if DirectConv.accepts(layer, operand):
+            yield Method("direct", operand)
+        for scheme in SCHEMES:
+            if Winograd.accepts(layer, operand, scheme):
+                yield Method("fused", operand, scheme)
+                yield Method("streamed", operand, scheme)
 
-    def __init__(self, graph: Graph, kernels: Any, ranges: Ranges, measure: bool) -> None:
-        self._kernels = kernels
+
+class AlgorithmSelector:
+    """`operands` are the types that our kernels may multiply. Without any, torch does all.
+
+    With `measure`, it times the likeliest methods, and keeps the winners in the user's cache.
+    """
+
+    def __init__(
+        self, graph: Graph, operands: Sequence[torch.dtype], ranges: Ranges, measure: bool
+    ) -> None:
+        self._operands = operands
         self._ranges = ranges
         self._measure = measure
         self._room = 0.0
-        if kernels:
+        if operands:
             quarter = machine.free_memory() / 4 - 3 * graph.largest_map_bytes
             self._room = max(min(quarter, _MOST_GROWTH_BYTES), 0)
         name = f"{__version__}-{torch.__version__}-{platform.node()}-{torch.get_num_threads()}"
@@ -65,27 +74,39 @@ class AlgorithmSelector:
 
     def convolution(
         self, layer: Convolutional, weight: Tensor, bias: Tensor, dtype: torch.dtype
-    ) -> CpuConv:
+    ) -> FoldedConv:
         """The module for one layer."""
-
-        def build(name: str) -> CpuConv:
-            kind, options = ALGORITHMS[name]
-            return kind(layer, weight, bias, dtype, self._kernels, **options)
-
-        if layer.index in self._ranges and Int8Conv.accepts(layer, dtype) and not is_small(layer):
-            return Int8Conv(layer, weight, bias, dtype, self._kernels, self._ranges[layer.index])
-        likeliest = filter(self._compiles, self._ranked(layer, dtype))
-        name = next(likeliest)
-        if self._measure:
-            names = list(dict.fromkeys([name, *list(likeliest)[: _MOST_TIMED - 1], "torch"]))
-            key = f"{layer.inputs[0]} {layer.filters} {layer.describe()} {dtype} {names}"
-            if len(names) > 1 and self._winners.get(key) not in names:
+        ranked = self._ranked(layer, dtype)
+        method = ranked[0]
+        if self._measure and len(ranked) > 1:
+            rivals = dict.fromkeys([*ranked[:_MOST_TIMED], Method("torch", dtype)])
+            names = {str(each): each for each in rivals}
+            key = f"{layer.inputs[0]} {layer.filters} {layer.describe()} {dtype} {list(names)}"
+            if self._winners.get(key) not in names:
+                modules = {str(x): self.build(x, layer, weight, bias, dtype) for x in rivals}
                 x = empty_map(1, *layer.inputs[0], dtype=dtype).fill_(1)
-                self._winners[key] = _fastest({each: build(each) for each in names}, name, x)
+                self._winners[key] = _fastest(modules, str(method), x)
                 self._has_news = True
-            name = self._winners[key] if len(names) > 1 else name
-        self._room -= _growth(name, layer)
-        return build(name)
+            method = names[self._winners[key]]
+        self._room -= _growth(layer, method)
+        return self.build(method, layer, weight, bias, dtype)
+
+    def build(
+        self, method: Method, layer: Convolutional, weight: Tensor, bias: Tensor, dtype: torch.dtype
+    ) -> FoldedConv:
+        """The module for one layer by one method."""
+        algorithm, operand, scheme = method
+        if operand == torch.uint8:
+            kind = int8.Int8Conv if algorithm == "direct" else int8.LibraryInt8Conv
+            return kind(layer, int8.quantized(weight, bias, self._ranges[layer.index]), dtype)
+        if algorithm == "torch":
+            return TorchConv(layer, weight, bias, dtype, has_kernels=bool(self._operands))
+        if algorithm == "depthwise":
+            return DepthwiseConv(layer, weight, bias, dtype)
+        if algorithm == "direct":
+            return DirectConv(layer, weight, bias, dtype, operand)
+        winograd = FusedWinograd if algorithm == "fused" else StreamedWinograd
+        return winograd(layer, weight, bias, dtype, operand, scheme)
 
     def save_timings(self) -> None:
         """Without a writable cache, the next start measures again."""
@@ -93,34 +114,22 @@ class AlgorithmSelector:
             with suppress(DarknetError):
                 writing.write_json(self._path, self._winners)
 
-    def _ranked(self, layer: Convolutional, dtype: torch.dtype) -> list[str]:
+    def _ranked(self, layer: Convolutional, dtype: torch.dtype) -> list[Method]:
         """Those that can compute a layer within the memory that is left, quickest first."""
-        if not self._kernels:
-            return ["torch"]
-        rates = convolutions.Rates.of(self._kernels)
-        seconds = {
-            name: kind.estimate(layer, dtype, rates, **options)
-            for name, (kind, options) in ALGORITHMS.items()
-            if kind.accepts(layer, dtype, **options) and _growth(name, layer) <= self._room
-        }
-        return sorted(seconds, key=seconds.__getitem__)
-
-    def _compiles(self, name: str) -> bool:
-        kind, _ = ALGORITHMS[name]
-        return all(getattr(self._kernels, kernel).compiles() for kernel in kind.needs)
+        possible = [*methods(layer, self._operands), Method("torch", dtype)]
+        if layer.index in self._ranges and layer.groups == 1:
+            possible.append(Method("torch", torch.uint8))
+            if target.multiplies(torch.uint8) and DirectConv.accepts(layer, torch.uint8):
+                possible.append(Method("direct", torch.uint8))
+        affordable = [method for method in possible if _growth(layer, method) <= self._room]
+        return sorted(affordable, key=lambda method: costs.seconds(layer, method))
 
 
-def is_small(layer: Convolutional) -> bool:
-    """Whether calling oneDNN costs more than its lower precisions save."""
-    return layer.flops() < 20e6 or layer.groups > 1
+def _growth(layer: Convolutional, method: Method) -> float:
+    return max(costs.weight_bytes(layer, method) - 4 * math.prod(layer.kernel_shape), 0)
 
 
-def _growth(name: str, layer: Convolutional) -> float:
-    kind, options = ALGORITHMS[name]
-    return max(kind.weight_bytes(layer, **options) - 4 * math.prod(layer.kernel_shape), 0)
-
-
-def _fastest(modules: dict[str, CpuConv], usual: str, x: Tensor) -> str:
+def _fastest(modules: dict[str, FoldedConv], usual: str, x: Tensor) -> str:
     is_large = math.prod(modules[usual].layer.kernel_shape) > 100_000
     evictor = torch.zeros(16 << 20 if is_large else 0, dtype=torch.float32, device="cpu")
     laps: dict[str, list[float]] = {name: [] for name in modules}

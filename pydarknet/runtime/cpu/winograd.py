@@ -1,196 +1,144 @@
 """3x3 convolutions with a fraction of the multiplications."""
 
 import math
+import os
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pydarknet.model.layers.convolution import Convolutional
-from pydarknet.runtime.cpu import onednn
-from pydarknet.runtime.cpu.convolutions import (
-    CACHE_BYTES,
-    KernelConv,
-    Rates,
-    kernels_can_finish,
-    panels,
-)
-from pydarknet.runtime.cpu.kernels import LANES
-from pydarknet.runtime.cpu.kernels.arguments import Ending, Map, Tiles
-from pydarknet.runtime.cpu.kernels.schemes import F2, SCHEMES
-from pydarknet.runtime.cpu.memory import dense, empty_map, long_lived
+from pydarknet.runtime.cpu.convolutions import KernelConv
+from pydarknet.runtime.cpu.direct import is_centred
+from pydarknet.runtime.cpu.kernels import tiles as kernels
+from pydarknet.runtime.cpu.kernels.arguments import Ending, Map
+from pydarknet.runtime.cpu.kernels.schemes import SCHEMES
+from pydarknet.runtime.cpu.kernels.target import LANES
+from pydarknet.runtime.cpu.kernels.tiles import PATCH_BYTES, Tiles, point_step
+from pydarknet.runtime.cpu.memory import CACHE_LINE, empty_map, long_lived
+from pydarknet.runtime.cpu.packing import best_block, filters_of, panels
 
-_BAND_BYTES = 4 << 20
-_GROUP_BYTES = 400 << 10
-_SHARED_CACHE_BYTES = 12 << 20
-_FLOPS_PER_TRANSFORM = 32
+T: Any = dict(
+    group=0,
+    part=0,
+    streams=None,
+    band=192,
+    narrow=os.environ.get("NARROW", "2,polyphase 2").split(","),
+)
+
+
+def count_tiles(scheme: str, height: int, width: int) -> int:
+    """How many cover one image's output."""
+    tile = SCHEMES[scheme].tile
+    return math.ceil(height / tile) * math.ceil(width / tile)
 
 
 class Winograd(KernelConv):
     """A 3x3 convolution as one matrix product per point of a transformed tile."""
 
-    def __init__(self, *arguments: Any, scheme: int) -> None:
+    def __init__(
+        self,
+        layer: Convolutional,
+        weight: Tensor,
+        bias: Tensor,
+        dtype: torch.dtype,
+        operand: torch.dtype,
+        scheme: str,
+    ) -> None:
+        super().__init__(layer, dtype)
         self.scheme = scheme
-        self.points = SCHEMES[scheme].side ** 2
-        super().__init__(*arguments)
+        self.operand = operand
+        block = best_block(self.tiles_at_once(), layer.filters)
+        taps = torch.stack([panels(x, block.span, operand) for x in weight.flatten(2).unbind(2)])
+        transform = weight.new_tensor(SCHEMES[scheme].kernel)
+        transform = torch.kron(transform, transform)
+        weights = long_lived(len(transform) * taps.shape[1] * operand.itemsize).view(operand)
+        if operand == torch.float32:
+            torch.mm(transform, taps, out=weights.view(len(transform), -1))
+        else:
+            weights.copy_((transform @ taps).flatten())
+        self.filters = filters_of(layer, weights, bias, block)
 
-    @classmethod
-    def accepts(cls, layer: Convolutional, dtype: torch.dtype, scheme: int = F2) -> bool:
-        return (
-            layer.size == 3
-            and layer.side_padding == 1
-            and layer.window_dilation == 1
-            and layer.groups == 1
-            and layer.strides == (SCHEMES[scheme].stride,) * 2
-            and layer.inputs[0].channels % LANES == 0
-            and layer.filters % LANES == 0
-            and kernels_can_finish(layer)
-        )
+    @staticmethod
+    def accepts(layer: Convolutional, operand: torch.dtype, scheme: str) -> bool:
+        """Whether it can compute a layer."""
+        fits = layer.size == 3 and layer.strides[0] == SCHEMES[scheme].stride
+        is_whole = layer.inputs[0].channels % LANES == 0 and layer.filters % LANES == 0
+        is_exact = operand == torch.float32 or scheme in T["narrow"]
+        return fits and is_whole and is_exact and layer.groups == 1 and is_centred(layer)
 
-    @classmethod
-    def weight_bytes(cls, layer: Convolutional, scheme: int = F2) -> int:
-        return 4 * len(SCHEMES[scheme].kernel) ** 2 * layer.inputs[0].channels * layer.filters
+    def tiles_at_once(self) -> int:
+        return count_tiles(self.scheme, *self.layer.shape[1:])
 
-    @classmethod
-    def estimate(
-        cls, layer: Convolutional, dtype: torch.dtype, rates: Rates, scheme: int = F2
-    ) -> float:
-        filters, height, width = layer.shape
-        channels = layer.inputs[0].channels
-        tile = SCHEMES[scheme].tile
-        tiles = math.ceil(height / tile) * math.ceil(width / tile)
-        points = (tiles + -tiles % 4) * SCHEMES[scheme].side ** 2
-        weight_bytes = cls.weight_bytes(layer, scheme)
-        flops = 2 * points * channels * filters
-        products = rates.overlapped(flops, weight_bytes)
-        values = points * (channels + filters)
-        transforms = _FLOPS_PER_TRANSFORM * values / rates.flops
-        return products + transforms + cls.traffic(tiles, values, weight_bytes) / rates.cache_bytes
+    def part(self, most: int) -> int:
+        """The most filters at a time that are whole panels and divide the layer's, or else all."""
+        number, span = self.filters.number, self.filters.span
+        parts = [n for n in range(span, max(most, span) + 1, span) if number % n == 0]
+        return max(parts, default=number)
 
-    @classmethod
-    def traffic(cls, tiles: int, values: int, weight_bytes: int) -> float:
-        """The bytes that go between the cores' own caches and the shared one."""
-        raise NotImplementedError
-
-    def pack(self, weight: Tensor) -> None:
-        self.span = self.best_span()
-        transform = weight.new_tensor(SCHEMES[self.scheme].kernel)
-        taps = panels(weight, self.span).view(-1, 9, self.span).transpose(0, 1).flatten(1)
-        self.weights = long_lived(self.weight_bytes(self.layer, self.scheme)).view(torch.float32)
-        """By point, panel, channel and filter."""
-        torch.mm(torch.kron(transform, transform), taps, out=self.weights.view(-1, taps.shape[1]))
-
-    def count_tiles(self, images: int, out: Map) -> int:
-        """How many tiles cover a batch."""
-        tile = SCHEMES[self.scheme].tile
-        return images * math.ceil(out.height / tile) * math.ceil(out.width / tile)
+    def products_bytes(self, tiles: int, part: int) -> int:
+        return 4 * SCHEMES[self.scheme].points ** 2 * point_step(tiles, part, torch.float32)
 
 
 class FusedWinograd(Winograd):
-    """In one kernel, for layers whose weights stay in cache."""
+    """For many tiles."""
 
-    needs = ("tiles_fused",)
+    def tiles_at_once(self) -> int:
+        return math.ceil(super().tiles_at_once() / torch.get_num_threads())
 
-    @classmethod
-    def traffic(cls, tiles: int, values: int, weight_bytes: int) -> float:
-        passes = max(tiles / 48, 2) if weight_bytes > CACHE_BYTES else 0
-        return passes * weight_bytes * (1 if weight_bytes < _SHARED_CACHE_BYTES else 4)
-
-    def compute(self, x: Map, images: int, ending: Ending) -> None:
-        floats = self.points * (x.channels + ending.out.channels)
-        block = self.kernels.BLOCK
-        group = block * min(max(_GROUP_BYTES // (4 * floats * block), 2), 4)
-        self.kernels.tiles_fused(
+    def compute(self, x: Map, ending: Ending) -> None:
+        out = ending.out
+        rows = self.filters.rows
+        group = rows * (T["group"] or 4)
+        part = self.part(T["part"] or 64)
+        tiles_bytes = (
+            SCHEMES[self.scheme].side ** 2
+            * point_step(group, x.channels, self.operand)
+            * self.operand.itemsize
+        )
+        kernels.winograd(
             x=x,
             scheme=self.scheme,
-            count=self.count_tiles(images, ending.out),
+            count=out.images * count_tiles(self.scheme, out.height, out.width),
             group=group,
-            weights=self.weights,
-            span=self.span,
+            filters=self.filters,
+            part=part,
+            streams=self.filters.weights.nbytes > 200_000 if T["streams"] is None else T["streams"],
             ending=ending,
-            scratch=self.kernels.PATCH + group * floats + 2 * LANES * self.points,
+            scratch=PATCH_BYTES + self.products_bytes(group, part) + tiles_bytes,
         )
 
 
 class StreamedWinograd(Winograd):
     """For few tiles and weights that come from memory. Tiles go through in bands."""
 
-    needs: tuple[str, ...] = ("tiles_in", "tiles_times_weights", "tiles_out")
-
-    @classmethod
-    def traffic(cls, tiles: int, values: int, weight_bytes: int) -> float:
-        return 24 * values  # Written, read, and once more on the other core, in float32.
-
-    def compute(self, x: Map, images: int, ending: Ending) -> None:
-        patch = self.kernels.PATCH
-        for first, count in self.bands(self.count_tiles(images, ending.out)):
-            band = {"scheme": self.scheme, "first": first, "count": count, "scratch": patch}
-            tiles = self.empty_tiles(count, x.channels)
-            self.kernels.tiles_in(x=x, tiles=tiles, **band)
-            self.kernels.tiles_out(products=self.multiply(tiles, count), ending=ending, **band)
-
-    def multiply(self, tiles: Tiles, count: int) -> Tiles:
-        """The products of a band."""
-        products = self.empty_tiles(count, self.layer.filters)
-        self.kernels.tiles_times_weights(
-            tiles=tiles,
-            count=count,
-            scheme=self.scheme,
-            weights=self.weights,
-            channels=self.layer.inputs[0].channels,
-            filters=self.layer.filters,
-            span=self.span,
-            products=products,
-        )
-        return products
-
-    def bands(self, tiles: int) -> list[tuple[int, int]]:
-        """The first tile and the count of each band. They are about equal."""
-        floats = self.points * (self.layer.inputs[0].channels + self.layer.filters)
-        most = max(_BAND_BYTES // (4 * floats), 192)
-        step = math.ceil(tiles / math.ceil(tiles / most))
-        return [(first, min(step, tiles - first)) for first in range(0, tiles, step)]
-
-    def empty_tiles(self, count: int, channels: int) -> Tiles:
-        """With room for a whole last block, at distances that spread them over the cache."""
-        tile_step = channels + LANES
-        point_step = (count + -count % self.kernels.BLOCK) * tile_step + LANES
-        buffer: Any = empty_map(1, 1, self.points, point_step, dtype=torch.float32)
-        return Tiles(buffer, tile_step, point_step)
-
-
-class Bf16Winograd(StreamedWinograd):
-    """The products are oneDNN's grouped 1x1 convolution. Larger tiles would lose too many bits."""
-
-    needs = ("tiles_in", "tiles_out")
-    only_kernels = False
-
-    @classmethod
-    def accepts(cls, layer: Convolutional, dtype: torch.dtype, scheme: int = F2) -> bool:
-        is_possible = dtype == torch.bfloat16 and onednn.available()
-        return is_possible and super().accepts(layer, dtype, scheme)
-
-    @classmethod
-    def estimate(
-        cls, layer: Convolutional, dtype: torch.dtype, rates: Rates, scheme: int = F2
-    ) -> float:
-        return super().estimate(layer, dtype, rates, scheme) / 2 + 1 / rates.calls
-
-    def pack(self, weight: Tensor) -> None:
-        _, height, width = self.layer.shape
-        _, count = self.bands(math.ceil(height / 2) * math.ceil(width / 2))[0]
-        channels = weight.shape[1]
-        transform = weight.new_tensor(SCHEMES[self.scheme].kernel)
-        points = torch.kron(transform, transform) @ weight.reshape(-1, 9).T
-        kernel = points.reshape(-1, channels, 1, 1).to(self.dtype)
-        input_shape = 1, self.points * channels, 1, count
-        self.conv = onednn.Convolution(kernel, None, input_shape, groups=self.points)
-
-    def empty_tiles(self, count: int, channels: int) -> Tiles:
-        buffer: Any = empty_map(1, self.points * channels, 1, count, dtype=self.dtype)
-        return Tiles(buffer, self.points * channels, channels)
-
-    def multiply(self, tiles: Tiles, count: int) -> Tiles:
-        source: Any = tiles.buffer
-        products: Any = dense(self.conv(source))
-        return Tiles(products, self.points * self.layer.filters, self.layer.filters)
+    def compute(self, x: Map, ending: Ending) -> None:
+        out = ending.out
+        threads = torch.get_num_threads()
+        total = out.images * count_tiles(self.scheme, out.height, out.width)
+        band = math.ceil(total / math.ceil(total / T["band"]))
+        part = self.part(T["part"] or 64)
+        groups = math.ceil(threads / (out.channels // part))
+        rows = self.filters.rows
+        group = rows * math.ceil(band / groups / rows)
+        for first in range(0, total, band):
+            count = min(band, total - first)
+            tile_step = x.channels + CACHE_LINE // self.operand.itemsize
+            step = point_step(count + rows, tile_step, self.operand)
+            buffer: Any = empty_map(1, 1, SCHEMES[self.scheme].side ** 2, step, dtype=self.operand)
+            tiles = Tiles(buffer, tile_step, step)
+            kernels.transform_tiles(
+                x=x, scheme=self.scheme, first=first, count=count, tiles=tiles, scratch=PATCH_BYTES
+            )
+            kernels.convolve_tiles(
+                tiles=tiles,
+                channels=x.channels,
+                scheme=self.scheme,
+                first=first,
+                count=count,
+                group=group,
+                filters=self.filters,
+                part=part,
+                ending=ending,
+                scratch=PATCH_BYTES + self.products_bytes(group, part),
+            )

@@ -1,57 +1,74 @@
-"""The tuples that kernels take. Callers put tensors where kernels find buffers."""
+"""The tuples that kernels take."""
 
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from pydarknet.runtime.cpu.kernels.tracing import Dynamic
 from pydarknet.runtime.cpu.memory import dense, pitch_of
 
-Buffer = int
-"""A tensor's address, plus 1 if it holds bfloat16."""
+Buffer = Any
+"""Callers put a tensor where kernels find a `Pointer`."""
 
 
 class Map(NamedTuple):
-    """A channels-last map, which may be some of the channels of a wider one."""
+    """A channels-last batch, which may be some of the channels of a wider one."""
 
     buffer: Buffer
-    height: int
-    width: int
+    images: Dynamic
+    height: Dynamic
+    width: Dynamic
     channels: int
     pitch: int
     """Items from one pixel to the next."""
 
+    def pixel(self, image: Any, row: Any, column: Any = 0) -> Any:
+        """A pixel's number in the batch."""
+        return (image * self.height + row) * self.width + column
 
-class Ending(NamedTuple):
-    """What becomes of a convolution's sums."""
-
-    bias: Buffer
-    activation: int
-    """One of `ACTIVATION_CODES`."""
-    residual: Buffer
-    """0 if there is none."""
-    residual_pitch: int
-    out: Map
+    def at(self, pixel: Any) -> Any:
+        """In a kernel, where a pixel starts."""
+        return self.buffer + pixel * self.pitch
 
 
-class Stage(NamedTuple):
-    """A convolution inside a fused kernel."""
+class Filters(NamedTuple):
+    """A convolution's constants, and how many of its sums are kept in registers."""
 
     weights: Buffer
-    span: int
+    """In panels of `span` filters."""
     bias: Buffer
-    activation: int
+    scales: Buffer
+    """From sums of bytes to floats. For other operands, None."""
+    number: int
+    activation: str
+    rows: int
+    """Pixels or tiles at a time."""
+    span: int
 
 
-class Tiles(NamedTuple):
-    """Winograd's transformed tiles, or their products."""
+class Window(NamedTuple):
+    """A square that is centred on its pixel."""
 
-    buffer: Buffer
-    tile_step: int
-    point_step: int
+    size: int
+    stride: int
+
+
+class Ending(NamedTuple):
+    """Where a convolution's results go, and what is added to them."""
+
+    out: Map
+    residual: Map | None = None
+
+
+class Quantization(NamedTuple):
+    """A value's byte is value * scale + zero_point, by channel."""
+
+    scale: Buffer
+    zero_point: Buffer
 
 
 def as_map(x: Tensor) -> Map:
     """A tensor as it is or, if its layout is another, a copy."""
-    buffer: Any = x if pitch_of(x) else dense(x)
-    _, channels, height, width = x.shape
-    return Map(buffer, height, width, channels, pitch_of(buffer))
+    buffer = x if pitch_of(x) else dense(x)
+    images, channels, height, width = x.shape
+    return Map(buffer, images, height, width, channels, pitch_of(buffer))

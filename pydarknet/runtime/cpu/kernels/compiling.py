@@ -1,72 +1,91 @@
-"""Python functions as C functions, kept on disk."""
+"""From a traced function to machine code, which is kept in the user's cache folder."""
 
 import functools
+import gzip
 import hashlib
-import typing
-from collections.abc import Callable, Sequence
+import threading
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from llvmlite import binding, ir
-from numba import cfunc, njit, types
-from numba.core import cgutils
-from numba.extending import intrinsic
+import llvmlite
+import platformdirs
 
-inlined = njit(
-    forceinline=True,
-    error_model="numpy",
-    no_cpython_wrapper=True,
-    no_cfunc_wrapper=True,
-    _nrt=False,
-)
-"""For small functions, which become part of each caller."""
+from pydarknet.errors import DarknetError
+from pydarknet.model.layers.activations import SLOPES
+from pydarknet.runtime.cpu.kernels import target
+from pydarknet.runtime.cpu.kernels.tracing import Int, trace
+from pydarknet.runtime.cpu.memory import CACHE_LINE
+from pydarknet.util import writing
 
-
-def _source_digest() -> str:
-    sources = sorted(Path(__file__).parent.glob("*.py"))
-    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:12]
+_LOCK = threading.Lock()
+_UNREADABLE = (OSError, EOFError, zlib.error)
 
 
-_DIGEST = _source_digest()
+def compiled(body: Callable[[Int, Int, Int], None], description: str) -> int:
+    """The address of a C function. Equal descriptions must mean equal code."""
+    with _LOCK:
+        return _compiler().address(body, description)
 
 
-def compile_function(function: Callable[..., None], name: str, kinds: Sequence[Any]) -> Any:
-    """It takes arguments of these Numba types, and returns nothing."""
-    # Numba watches only a function's own file, but it names the cache after the function.
-    function.__qualname__ = f"{name}_{_DIGEST}"
-    compiler = functools.partial(cfunc, types.void(*kinds), error_model="numpy", _nrt=False)
-    try:
-        return compiler(cache=True)(function)
-    except (RuntimeError, OSError):  # Nowhere is writable, as in a read-only container.
-        return compiler(cache=False)(function)
+class _Compiler:
+    def __init__(self) -> None:
+        from llvmlite import binding  # It takes a moment, which brief jobs do without.
+
+        binding.initialize_native_target()
+        binding.initialize_native_asmprinter()
+        triple = binding.get_process_triple()
+        self._llvm: Any = binding
+        self._machine = binding.Target.from_triple(triple).create_target_machine(
+            features=target.features(), jit=True
+        )
+        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), self._machine)
+        sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+        constants = SLOPES, CACHE_LINE  # All that kernels take from other folders.
+        self._context = _digest(
+            [triple, target.features(), llvmlite.__version__, sources, constants]
+        )
+        # Not PYDARKNET_CACHE, which people share: whoever writes here decides what runs.
+        self._folder = platformdirs.user_cache_path("pydarknet") / "kernels" / self._context
+        self._addresses: dict[str, int] = {}
+
+    def address(self, body: Callable[[Int, Int, Int], None], description: str) -> int:
+        name = f"kernel_{_digest([self._context, description])}"
+        if name not in self._addresses:
+            code = self._machine_code(body, name)
+            self._engine.add_object_file(self._llvm.ObjectFileRef.from_data(code))
+            self._engine.finalize_object()
+            self._addresses[name] = self._engine.get_function_address(name)
+        return self._addresses[name]
+
+    def _machine_code(self, body: Callable[[Int, Int, Int], None], name: str) -> bytes:
+        path = self._folder / f"{name}.gz"  # For its checksum.
+        with suppress(*_UNREADABLE):
+            if code := gzip.decompress(path.read_bytes()):
+                return code
+        code = self._compile(trace(body, name))
+        with suppress(DarknetError):  # As in a read-only container, which compiles at each start.
+            writing.write_bytes(path, gzip.compress(code))
+        return code
+
+    def _compile(self, text: str) -> bytes:
+        llvm = self._llvm
+        module = llvm.parse_assembly(text, llvm.create_context())
+        module.triple = self._machine.triple
+        module.data_layout = str(self._machine.target_data)
+        module.verify()
+        # Kernels are unrolled and vectorised as written, so the usual passes would only cost time.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        options = llvm.create_pipeline_tuning_options()
+        passes.run(module, llvm.create_pass_builder(self._machine, options))
+        return self._machine.emit_object(module)
 
 
-def called(function: Callable[..., None]) -> Any:
-    """For larger functions. Called by name, each is optimised once and not in every caller."""
-    kinds = list(parameter_types(function).values())
-    compiled = compile_function(function, function.__name__, kinds)
-    symbol = f"pydarknet_{function.__qualname__}"
-    binding.add_symbol(symbol, compiled.address)
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        arguments = cgutils.unpack_tuple(builder, values[0])
-        kind = ir.FunctionType(context.get_value_type(types.void), [x.type for x in arguments])
-        builder.call(cgutils.get_or_insert_function(builder.module, kind, symbol), arguments)
-
-    call = intrinsic(lambda _, *given: (types.none(types.StarArgTuple.from_types(kinds)), generate))
-    call.compiled = compiled  # The code lives as long as this does.
-    return call
+_compiler = functools.cache(_Compiler)
 
 
-def parameter_types(function: Any) -> dict[str, Any]:
-    """Numba's types for a function's annotations, which are whole numbers and tuples of them."""
-    hints = typing.get_type_hints(function)
-    return {name: _numba_type(hint) for name, hint in hints.items() if name != "return"}
-
-
-def _numba_type(hint: Any) -> Any:
-    if hint is int:
-        return types.intp
-    if typing.get_origin(hint) is tuple:
-        return types.Tuple(list(map(_numba_type, typing.get_args(hint))))
-    return types.BaseTuple.from_types(list(parameter_types(hint).values()), hint)
+def _digest(parts: list[object]) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]

@@ -1,235 +1,153 @@
-"""Kernels for convolutions that are computed as they are defined."""
+"""Convolutions that are computed as they are defined, of floats, bfloat16 or bytes."""
 
-from pydarknet.runtime.cpu.kernels import LANES
-from pydarknet.runtime.cpu.kernels.arguments import Ending, Map, Stage
-from pydarknet.runtime.cpu.kernels.compiling import called, inlined
-from pydarknet.runtime.cpu.kernels.launch import Kernel, share
-from pydarknet.runtime.cpu.kernels.maps import copy, finish
-from pydarknet.runtime.cpu.kernels.product import BLOCK, multiply
-from pydarknet.runtime.cpu.kernels.simd import (
-    BFLOAT16_FLAG,
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from pydarknet.runtime.cpu.kernels.activations import finish
+from pydarknet.runtime.cpu.kernels.arguments import (
     Buffer,
-    ceil_div,
-    item,
-    load,
-    offset,
-    splat,
-    store,
+    Ending,
+    Filters,
+    Map,
+    Quantization,
+    Window,
 )
+from pydarknet.runtime.cpu.kernels.kernel import Kernel, Worker
+from pydarknet.runtime.cpu.kernels.maps import fill_row
+from pydarknet.runtime.cpu.kernels.product import Stream, Sums, panels
+from pydarknet.runtime.cpu.kernels.tracing import Dynamic, blocks, ceil_div, loop, minimum, spans
+from pydarknet.runtime.cpu.kernels.vectors import Pointer
 
-RUN = 48
-"""Pixels whose sums are finished at once. It is a multiple of every block."""
+
+class Split(NamedTuple):
+    """The work in pieces: each is a band of one image's pixels, times a part of the filters."""
+
+    band: Dynamic
+    parts: Dynamic
+    streams_weights: bool
+    """Whether they are too many to stay in cache."""
+
+
+class Staging(NamedTuple):
+    """A band's input rows go to the scratch, padded and as the operands' type."""
+
+    corners: Buffer
+    """By output pixel from the band's first row on: where its window starts."""
+    quantization: Quantization | None
+
+
+class Operands(NamedTuple):
+    """Where the inputs of a block of pixels are: in `lines` runs of `words` each."""
+
+    rows: Callable[[Any], list[Pointer]]
+    words: int
+    lines: int = 1
+    line_step: Any = 0
+
+
+def in_place(x: Map, rows: int) -> Operands:
+    """For a 1x1 convolution."""
+    words = x.channels * x.buffer.dtype.itemsize // 4
+    return Operands(lambda first: [x.at(first) + n * x.pitch for n in range(rows)], words)
+
+
+def convolve_block(
+    operands: Operands,
+    filters: Filters,
+    ending: Ending,
+    first: Any,
+    panel: tuple[Any, int],
+    upcoming: Stream | None = None,
+) -> None:
+    """The pixels from `first` on, times one panel: its first filter and its width."""
+    f, width = panel
+    _, words, lines, line_step = operands
+    weights = filters.weights.view(torch.float32) + f * lines * words
+    sums = Sums(filters, width, bias=None if filters.scales else filters.bias + f)
+    rows = operands.rows(first)
+    for line in loop(lines):
+        stream = upcoming and upcoming._replace(start=upcoming.start + line * words * upcoming.pace)
+        moved = [row + line * line_step for row in rows]
+        sums.add(moved, weights + line * words * filters.span, words, stream)
+    for n, c, total in sums:
+        if filters.scales:
+            scale = (filters.scales + f + c).load(total.lanes)
+            total = total.counted() * scale + (filters.bias + f + c).load(total.lanes)
+        finish(total, filters.activation, ending, first, n, f + c)
+
+
+def convolve_pixels(
+    operands: Operands, filters: Filters, ending: Ending, start: Any, stop: Any
+) -> None:
+    """With all the filters, which stay in cache."""
+    for first in blocks(start, stop, filters.rows):
+        for panel in spans(filters.number, filters.span):
+            convolve_block(operands, filters, ending, first, panel)
 
 
 @Kernel
-def pointwise(
-    thread: int,
-    threads: int,
+def direct(
+    worker: Worker,
     x: Map,
-    images: int,
-    weights: Buffer,
-    span: int,
-    group: int,
+    window: Window,
+    filters: Filters,
     ending: Ending,
-    scratch: Buffer,
+    split: Split,
+    staging: Staging | None,
 ) -> None:
-    """1x1, for `group` pixels and one panel at a time. The scratch holds sums, and then inputs."""
-    pixels = images * x.height * x.width
-    filters = ending.out.channels
-    panels = ceil_div(filters, span)
-    start, stop = share(ceil_div(pixels, group) * panels, thread, threads)
-    for number in range(start, stop):
-        first = number // panels * group
-        f = number % panels * span
-        count = min(group, pixels - first)
-        rows = item(x.buffer, first * x.pitch)
-        step = x.pitch
-        if count % BLOCK or rows & BFLOAT16_FLAG:  # A whole block of float32 is always read.
-            copied = offset(scratch, group * span)
-            if number == start or f == 0:
-                copy(rows, step, copied, x.channels, count, x.channels)
-            rows = copied
-            step = x.channels
-        panel = offset(weights, f * x.channels)
-        multiply(rows, (step, 0), count, panel, (1, x.channels), span, scratch, span)
-        finish(scratch, span, ending, first, count, f, min(span, filters - f))
-
-
-@called
-def _clear(buffer: Buffer, length: int) -> None:
-    for at in range(0, length, LANES):
-        store(buffer, at, splat(0))
-
-
-@called
-def _fill(x: Map, image: int, row: int, padding: int, slot: Buffer) -> None:
-    """Copy a row between the paddings of a slot. Outside the map, it is zeros."""
-    inner = offset(slot, padding * x.channels)
-    source = item(x.buffer, (image * x.height + row) * x.width * x.pitch)
-    length = x.width * x.channels
-    if not 0 <= row < x.height:
-        _clear(inner, length)
-    elif x.pitch == x.channels:
-        copy(source, 0, inner, 0, 1, length)
-    else:
-        copy(source, x.pitch, inner, x.channels, x.width, x.channels)
-
-
-@Kernel
-def windowed(
-    thread: int,
-    threads: int,
-    x: Map,
-    images: int,
-    size: int,
-    stride: int,
-    weights: Buffer,
-    span: int,
-    ending: Ending,
-    slot: int,
-    scratch: Buffer,
-) -> None:
-    """For few channels. In `size` padded rows, each row of a window is one run of memory."""
+    """Without staging, it is 1x1 and reads its input in place."""
     out = ending.out
-    padding = size // 2
-    sums = offset(scratch, size * slot)
-    depths = size, size * x.channels
-    _clear(scratch, size * slot)
-    for line in range(*share(images * out.height, thread, threads)):
-        image, y = divmod(line, out.height)
-        for i in range(size):
-            _fill(x, image, y * stride - padding + i, padding, offset(scratch, i * slot))
-        for left in range(0, out.width, RUN):
-            count = min(RUN, out.width - left)
-            rows = offset(scratch, left * stride * x.channels)
-            for f in range(0, out.channels, span):
-                panel = offset(weights, f * size * size * x.channels)
-                multiply(rows, (stride * x.channels, slot), count, panel, depths, span, sums, span)
-                length = min(span, out.channels - f)
-                finish(sums, span, ending, line * out.width + left, count, f, length)
+    pixels = out.height * out.width
+    bands = ceil_div(pixels, split.band)
+    for piece in worker.share(split.parts * out.images * bands):
+        part, number = divmod(piece, out.images * bands)
+        image, band = divmod(number, bands)
+        stop = image * pixels + minimum((band + 1) * split.band, pixels)
+        start = minimum(image * pixels + band * split.band, stop - filters.rows)
+        operands = in_place(x, filters.rows)
+        if staging:
+            operands = _staged(x, window, filters, staging, out, (start, stop), worker.scratch)
+        if not split.streams_weights:
+            convolve_pixels(operands, filters, ending, start, stop)
+            continue
+
+        count = ceil_div(filters.number, filters.span)
+        low, high = (count * n // split.parts * filters.span for n in (part, part + 1))
+        depth = operands.lines * operands.words
+        for f, width in panels(filters, low, high):
+            following = filters.weights.view(torch.float32) + (f + filters.span) * depth
+            for first in blocks(start, stop, filters.rows):
+                place = ceil_div(first - start, filters.rows), ceil_div(stop - start, filters.rows)
+                upcoming = Stream.of(following, filters.span, depth, *place)
+                convolve_block(operands, filters, ending, first, (f, width), upcoming)
 
 
-@called
-def _depthwise_row(
-    ring: Buffer,
-    slot: int,
-    top: int,
-    window: tuple[int, int],
-    weights: Buffer,
-    ending: Ending,
-    line: int,
-) -> None:
-    """One row of the output, from a ring of padded rows. Four columns are summed at once."""
+def _staged(
+    x: Map,
+    window: Window,
+    filters: Filters,
+    staging: Staging,
+    out: Map,
+    band: tuple[Any, Any],
+    scratch: Pointer,
+) -> Operands:
+    """In padded rows, each row of a window is one run of memory."""
+    start, stop = band
     size, stride = window
-    channels = ending.out.channels
-    width = ending.out.width
-    sums = offset(ring, size * slot)
-    step = stride * channels
-    for c in range(0, channels, LANES):
-        for column in range(0, width, 4):
-            first = second = third = fourth = splat(0)
-            tap = c * size * size
-            place = top % size
-            for _ in range(size):
-                at = place * slot + column * step + c
-                for _ in range(size):
-                    weight = load(weights, tap)
-                    first = first + weight * load(ring, at)
-                    second = second + weight * load(ring, at + step)
-                    third = third + weight * load(ring, at + 2 * step)
-                    fourth = fourth + weight * load(ring, at + 3 * step)
-                    tap += LANES
-                    at += channels
-                place = place + 1 if place + 1 < size else 0
-            store(sums, column * LANES, first)
-            store(sums, (column + 1) * LANES, second)
-            store(sums, (column + 2) * LANES, third)
-            store(sums, (column + 3) * LANES, fourth)
-        finish(sums, LANES, ending, line * width, width, c, min(LANES, channels - c))
-
-
-@inlined
-def _new_rows(y: int, is_first: bool, size: int, stride: int) -> tuple[int, int]:
-    """The range of padded rows that output row y needs, and that the ring lacks."""
-    kept = 0 if is_first or y == 0 else max(size - stride, 0)
-    return y * stride + kept, y * stride + size
-
-
-@Kernel
-def depthwise(
-    thread: int,
-    threads: int,
-    x: Map,
-    images: int,
-    size: int,
-    stride: int,
-    weights: Buffer,
-    ending: Ending,
-    slot: int,
-    scratch: Buffer,
-) -> None:
-    """Input rows take turns in a ring of `size` padded slots. A row of sums follows it."""
-    _clear(scratch, size * slot)
-    start, stop = share(images * ending.out.height, thread, threads)
-    for line in range(start, stop):
-        image, y = divmod(line, ending.out.height)
-        for row in range(*_new_rows(y, line == start, size, stride)):
-            _fill(x, image, row - size // 2, size // 2, offset(scratch, row % size * slot))
-        _depthwise_row(scratch, slot, y * stride, (size, stride), weights, ending, line)
-
-
-@called
-def _pointwise_row(
-    row: Buffer, channels: int, weights: Buffer, span: int, ending: Ending, line: int, sums: Buffer
-) -> None:
-    out = ending.out
-    for f in range(0, out.channels, span):
-        panel = offset(weights, f * channels)
-        multiply(row, (channels, 0), out.width, panel, (1, channels), span, sums, span)
-        finish(sums, span, ending, line * out.width, out.width, f, min(span, out.channels - f))
-
-
-@inlined
-def _into_row(stage: Stage, row: Buffer, width: int, channels: int) -> Ending:
-    return Ending(stage.bias, stage.activation, 0, 0, Map(row, 1, width, channels, channels))
-
-
-@Kernel
-def inverted_residual(
-    thread: int,
-    threads: int,
-    x: Map,
-    images: int,
-    expand: Stage,
-    wide: int,
-    spatial: Stage,
-    size: int,
-    stride: int,
-    weights: Buffer,
-    span: int,
-    ending: Ending,
-    slot: int,
-    scratch: Buffer,
-) -> None:
-    """1x1 to `wide` channels, depthwise, and 1x1 again, a row at a time. No wide map is made."""
-    row_buffer = scratch
-    ring = offset(scratch, slot)
-    sums = offset(ring, size * slot)
     padding = size // 2
-    filtered = _into_row(spatial, row_buffer, ending.out.width, wide)
-    _clear(scratch, (size + 1) * slot)
-    start, stop = share(images * ending.out.height, thread, threads)
-    for line in range(start, stop):
-        image, y = divmod(line, ending.out.height)
-        for row in range(*_new_rows(y, line == start, size, stride)):
-            inner = offset(ring, row % size * slot + padding * wide)
-            if 0 <= row - padding < x.height:
-                _fill(x, image, row - padding, 0, row_buffer)
-                expanded = _into_row(expand, inner, x.width, wide)
-                _pointwise_row(
-                    row_buffer, x.channels, expand.weights, expand.span, expanded, 0, sums
-                )
-            else:
-                _clear(inner, x.width * wide)
-        _depthwise_row(ring, slot, y * stride, (size, stride), spatial.weights, filtered, 0)
-        _pointwise_row(row_buffer, wide, weights, span, ending, line, sums)
+    first_line = start // out.width
+    image, top = divmod(first_line, out.height)
+    lines = (stop - 1) // out.width - first_line
+    staged = scratch.view(filters.weights.dtype)
+    line_step = (x.width + 2 * padding) * x.channels
+    for row in loop(lines * stride + size):
+        source_row = top * stride - padding + row
+        fill_row(x, image, source_row, padding, staged + row * line_step, staging.quantization)
+
+    def rows(first: Any) -> list[Pointer]:
+        corners = staging.corners + (first - first_line * out.width)
+        return [staged + (corners + n).integer() for n in range(filters.rows)]
+
+    return Operands(rows, size * x.channels * staged.dtype.itemsize // 4, size, line_step)

@@ -1,215 +1,162 @@
 """Kernels that make one pass over a map."""
 
-import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from pydarknet.runtime.cpu.kernels import LANES, LOGISTIC, MISH, SLOPE_UNIT
-from pydarknet.runtime.cpu.kernels.arguments import Ending, Map
-from pydarknet.runtime.cpu.kernels.compiling import called, inlined
-from pydarknet.runtime.cpu.kernels.launch import Kernel, share
-from pydarknet.runtime.cpu.kernels.simd import (
-    BFLOAT16_FLAG,
-    Buffer,
-    Vector,
-    broadcast,
-    ceil_div,
-    integer,
-    item,
-    load,
+from pydarknet.runtime.cpu.kernels.activations import activated, finish
+from pydarknet.runtime.cpu.kernels.arguments import Buffer, Ending, Map, Quantization, Window
+from pydarknet.runtime.cpu.kernels.kernel import Kernel, Worker
+from pydarknet.runtime.cpu.kernels.target import LANES
+from pydarknet.runtime.cpu.kernels.tracing import (
+    Dynamic,
+    Variable,
+    loop,
     maximum,
     minimum,
-    read,
-    read_bytes,
-    round_product,
-    splat,
-    store,
-    store_four,
-    swap_red_and_blue,
-    times_power_of_two,
-    write,
-    write_bytes,
+    select,
+    spans,
 )
+from pydarknet.runtime.cpu.kernels.vectors import Floats, Pointer
 
 
-@inlined
-def activated(x: Vector, activation: int) -> Vector:
-    """`activation` is one of `ACTIVATION_CODES`."""
-    if activation >= 0:
-        return maximum(x, x * (activation * SLOPE_UNIT))
-    # The exponential, to float32's precision. Past -80..20 mish and swish are straight.
-    bounded = minimum(maximum(x, -80), 20)
-    power = round_product(bounded, 1 / math.log(2))
-    r = bounded - power * 0.693359375 + power * 2.12194440e-4  # ln 2: an exact part, and the rest
-    series = 1 + r * (1 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720))))))
-    e = times_power_of_two(series, power)
-    if activation == LOGISTIC:
-        return e / (e + 1)
-    n = e * (e + 2) if activation == MISH else e + e  # tanh(softplus x) is n / (n + 2).
-    return x * (n / (n + 2))
-
-
-@called
-def finish(
-    sums: Buffer, step: int, ending: Ending, pixel: int, pixels: int, channel: int, channels: int
-) -> None:
-    """Add the bias, activate, add the residual and write, for some channels of some pixels."""
-    out = item(ending.out.buffer, pixel * ending.out.pitch + channel)
-    pitch = ending.out.pitch
-    activation = ending.activation
-    residual = item(ending.residual, pixel * ending.residual_pitch + channel)
-    is_plain = not (ending.residual or out & BFLOAT16_FLAG)
-    for c in range(0, channels, LANES):
-        bias = load(ending.bias, channel + c)
-        lanes = channels - c
-        if is_plain and activation >= 0 and lanes >= LANES:  # The usual case, free of branches.
-            for n in range(pixels):
-                store(out, n * pitch + c, activated(load(sums, n * step + c) + bias, activation))
-            continue
-        if not ending.residual and activation >= 0 and lanes >= LANES:  # Likewise in bfloat16.
-            for n in range(pixels):
-                value = activated(load(sums, n * step + c) + bias, activation)
-                write(out, n * pitch + c, value, LANES)
-            continue
-        for n in range(pixels):
-            value = activated(load(sums, n * step + c) + bias, activation)
-            if ending.residual:
-                value = value + read(residual, n * ending.residual_pitch + c, lanes)
-            write(out, n * pitch + c, value, lanes)
-
-
-@called
-def copy(source: Buffer, step: int, out: Buffer, out_step: int, runs: int, length: int) -> None:
-    """Several runs of items, between buffers of either precision."""
-    for n in range(runs):
+def vectors(channels: int) -> Iterator[tuple[Any, int]]:
+    """The first channel and the lanes of each vector of a pixel."""
+    for start, length in spans(channels, 4 * LANES):
         for c in range(0, length, LANES):
-            write(out, n * out_step + c, read(source, n * step + c, length - c), length - c)
+            yield start + c, min(LANES, length - c)
 
 
-@Kernel
-def activate(
-    thread: int, threads: int, x: Buffer, size: int, activation: int, residual: Buffer
+def clear(buffer: Pointer, length: Any) -> None:
+    """Write zeros, up to the end of a vector."""
+    for at in loop(0, length, LANES):
+        (buffer + at).store(Floats.zeros(LANES))
+
+
+def fill_row(
+    x: Map,
+    image: Any,
+    row: Any,
+    padding: int,
+    out: Pointer,
+    quantization: Quantization | None = None,
+    activation: str = "linear",
+    pitch: int | None = None,
 ) -> None:
-    """In place, on a dense map. The residual is added unless its buffer is 0."""
-    start, stop = share(size // LANES, thread, threads)
-    for at in range(start * LANES, stop * LANES, LANES):
-        value = activated(read(x, at, LANES), activation)
-        write(x, at, value + read(residual, at, LANES) if residual else value, LANES)
+    """Copy a row between paddings of zeros. Outside the map, it is all zeros."""
 
+    def write(column: Any, c: Any, value: Floats) -> None:
+        if quantization:
+            scale, zero_point = ((each + c).load(value.lanes) for each in quantization)
+            value = value * scale + zero_point
+        (out + column * (pitch or x.channels) + c).store(value)
 
-@Kernel
-def repeat(thread: int, threads: int, x: Map, images: int, out: Map) -> None:
-    """Copy a map into one whose sides are a whole number of times as long."""
-    times = out.width // x.width
-    for line in range(*share(images * out.height, thread, threads)):
-        source = item(x.buffer, line // times * x.width * x.pitch)
-        for first in range(times):
-            target = item(out.buffer, (line * out.width + first) * out.pitch)
-            copy(source, x.pitch, target, times * out.pitch, x.width, x.channels)
+    width = select((row >= 0) & (row < x.height), x.width, 0)
+    source = x.at(x.pixel(image, row))
+    for column in loop(width):
+        for c, lanes in vectors(x.channels):
+            value = (source + column * x.pitch + c).load(lanes)
+            write(column + padding, c, activated(value, activation))
+    if padding:
+        for n in loop(x.width + 2 * padding - width):
+            for c, lanes in spans(x.channels, LANES):
+                write(select(n < padding, n, n + width), c, Floats.zeros(lanes))
 
 
 @Kernel
 def quantize(
-    thread: int,
-    threads: int,
-    x: Buffer,
-    images: int,
-    height: int,
-    width: int,
-    channels: int,
-    padding: int,
-    activation: int,
-    scale: Buffer,
-    zero_point: Buffer,
-    out: Buffer,
+    worker: Worker, x: Map, activation: str, quantization: Quantization, padding: int, out: Map
 ) -> None:
-    """Bytes of activated x * scale + zero_point, by channel, inside a padding of zero points."""
-    out_height = height + 2 * padding
-    out_width = width + 2 * padding
-    start, stop = share(images * out_height, thread, threads)
-    for line in range(start, stop):
-        image = line // out_height
-        row = line % out_height - padding
-        for column in range(-padding, width + padding):
-            at = ((image * height + row) * width + column) * channels
-            to = (line * out_width + column + padding) * channels
-            is_inside = 0 <= row < height and 0 <= column < width
-            for c in range(0, channels, LANES):
-                value = activated(read(x, at + c, LANES), activation) if is_inside else splat(0)
-                value = value * load(scale, c) + load(zero_point, c)
-                write_bytes(out, to + c, minimum(maximum(value, 0), 255), LANES)
+    """The bytes of an activated map, inside a padding."""
+    for line in worker.share(out.images * out.height):
+        image, row = divmod(line, out.height)
+        to = out.at(line * out.width)
+        fill_row(x, image, row - padding, padding, to, quantization, activation)
 
 
 @Kernel
-def max_pool(
-    thread: int,
-    threads: int,
-    x: Map,
-    images: int,
-    size: int,
-    stride: int,
-    padding: int,
-    out: Map,
-    scratch: Buffer,
-) -> None:
-    """Down each column into a row of scratch, then along that."""
-    step = ceil_div(x.channels, LANES) * LANES
-    for line in range(*share(images * out.height, thread, threads)):
+def activate(worker: Worker, x: Map, activation: str, ending: Ending) -> None:
+    """What our convolutions do to their sums, for another's."""
+    for pixel in worker.share(x.images * x.height * x.width):
+        for c, lanes in spans(x.channels, LANES):
+            finish((x.at(pixel) + c).load(lanes), activation, ending, pixel, 0, c)
+
+
+@Kernel
+def repeat(worker: Worker, x: Map, times: int, out: Map) -> None:
+    """Copy a map into one whose sides are so many times as long."""
+    for line in worker.share(out.images * out.height):
+        for column in loop(out.width):
+            source = x.at(line // times * x.width + column // times)
+            target = out.at(line * out.width + column)
+            for c, lanes in vectors(x.channels):
+                (target + c).store((source + c).load(lanes))
+
+
+@Kernel
+def max_pool(worker: Worker, x: Map, window: Window, padding: int, out: Map) -> None:
+    """Large windows go down each column into a row of scratch, and then along that."""
+    size, stride = window
+
+    def inside(place: Any, length: Any) -> tuple[Any, Any]:
+        start = place * stride - padding
+        return maximum(start, 0), minimum(start + size, length)
+
+    def pool(source: Pointer, step: Any, places: tuple[Any, Any], target: Pointer) -> None:
+        start, stop = places
+        for first, length in spans(x.channels, 4 * LANES):
+            pieces = [(first + c, min(LANES, length - c)) for c in range(0, length, LANES)]
+            bests = [Variable((source + start * step + c).load(lanes)) for c, lanes in pieces]
+            for place in loop(start + 1, stop):
+                for best, (c, lanes) in zip(bests, pieces, strict=True):
+                    best.value = maximum(best.value, (source + place * step + c).load(lanes))
+            for best, (c, _) in zip(bests, pieces, strict=True):
+                (target + c).store(best.value)
+
+    for line in worker.share(out.images * out.height):
         image, y = divmod(line, out.height)
-        top = y * stride - padding
-        for row in range(max(top, 0), min(top + size, x.height)):
-            pixels = item(x.buffer, (image * x.height + row) * x.width * x.pitch)
-            is_first = row == max(top, 0)
-            for column in range(x.width):
-                for c in range(0, x.channels, LANES):
-                    value = read(pixels, column * x.pitch + c, x.channels - c)
-                    to = column * step + c
-                    store(scratch, to, value if is_first else maximum(value, load(scratch, to)))
-        for column in range(out.width):
-            left = max(column * stride - padding, 0)
-            right = min(column * stride - padding + size, x.width)
-            to = (line * out.width + column) * out.pitch
-            for c in range(0, x.channels, LANES):
-                best = load(scratch, left * step + c)
-                for j in range(left + 1, right):
-                    best = maximum(best, load(scratch, j * step + c))
-                write(out.buffer, to + c, best, x.channels - c)
+        for column in loop(x.width):
+            source = x.at(x.pixel(image, 0, column))
+            target = worker.scratch + column * x.channels
+            pool(source, x.width * x.pitch, inside(y, x.height), target)
+        for column in loop(out.width):
+            target = out.at(line * out.width + column)
+            pool(worker.scratch, x.channels, inside(column, x.width), target)
+
+
+class Taps(NamedTuple):
+    """For each pixel along an axis: two source pixels, and the weight of the second."""
+
+    before: Buffer
+    after: Buffer
+    weight: Buffer
+    length: Dynamic
 
 
 @Kernel
 def resample(
-    thread: int,
-    threads: int,
+    worker: Worker,
     pixels: Buffer,
-    pitch: int,
+    pitch: Dynamic,
     channels: int,
-    tops: Buffer,
-    bottoms: Buffer,
-    downs: Buffer,
-    out_height: int,
-    lefts: Buffer,
-    rights: Buffer,
-    acrosses: Buffer,
-    out_width: int,
+    rows: Taps,
+    columns: Taps,
     out: Buffer,
-    out_pitch: int,
-    scratch: Buffer,
+    out_pitch: Dynamic,
 ) -> None:
     """Blend BGR bytes into RGB floats in 0..1: two rows into scratch, then along that."""
-    start, stop = share(out_height, thread, threads)
-    for y in range(start, stop):
-        top = integer(tops, y) * pitch
-        bottom = integer(bottoms, y) * pitch
-        down = broadcast(downs, y)
-        for at in range(0, pitch + LANES, LANES):
-            upper = read_bytes(pixels, top + at, pitch - at)
-            lower = read_bytes(pixels, bottom + at, pitch - at)
-            store(scratch, at, (upper + down * (lower - upper)) * (1 / 255))
-        for x in range(out_width):
-            left = load(scratch, integer(lefts, x) * channels)
-            right = load(scratch, integer(rights, x) * channels)
-            value = left + broadcast(acrosses, x) * (right - left)
-            if channels > 1:
-                value = swap_red_and_blue(value)
-            if (out_width - x) * channels >= 4:  # The next pixels will write over the surplus.
-                store_four(out, y * out_pitch + x * channels, value)
-            else:
-                write(out, y * out_pitch + x * channels, value, channels)
+    whole = pitch - pitch % LANES
+    order = [2, 1, 0, 3][:channels] if channels > 1 else [0]
+    for y in worker.share(rows.length):
+        top = pixels + (rows.before + y).integer() * pitch
+        bottom = pixels + (rows.after + y).integer() * pitch
+        for start, stop, lanes in [(0, whole, LANES), (whole, pitch, 1)]:
+            down = (rows.weight + y).broadcast(lanes)
+            for at in loop(start, stop, lanes):
+                upper = (top + at).load(lanes)
+                lower = (bottom + at).load(lanes)
+                (worker.scratch + at).store((upper + down * (lower - upper)) * (1 / 255))
+        for x in loop(columns.length):
+            left = (worker.scratch + (columns.before + x).integer() * channels).load(4)
+            right = (worker.scratch + (columns.after + x).integer() * channels).load(4)
+            value = left + (columns.weight + x).broadcast(4) * (right - left)
+            (out + y * out_pitch + x * channels).store(value.pick(order))

@@ -7,18 +7,26 @@ import numpy as np
 
 
 class Scheme(NamedTuple):
-    """Along one axis: `outputs @ ((kernel @ taps)[uses] * (inputs @ pixels))`."""
+    """Along one axis, `outputs @ ((kernel @ taps) * (inputs @ pixels))`.
+
+    There may be more inputs than points. Those go to the first points in turn, times the kernel's
+    last row.
+    """
 
     inputs: np.ndarray
     kernel: np.ndarray
-    """If it has fewer rows than there are points, the last row serves the rest."""
     outputs: np.ndarray
     stride: int = 1
 
     @property
     def side(self) -> int:
-        """Of the patch that enters, and of the grid of products."""
+        """Of the patch that enters."""
         return len(self.inputs)
+
+    @property
+    def points(self) -> int:
+        """The side of the grid of sums."""
+        return self.outputs.shape[1]
 
     @property
     def tile(self) -> int:
@@ -27,39 +35,52 @@ class Scheme(NamedTuple):
 
 
 def _cook_toom(points: Sequence[float], taps: int = 3) -> Scheme:
-    """Interpolation at some points, and at infinity."""
+    """Interpolation at infinity, and at some points."""
     side = len(points) + 1
     tile = side - taps + 1
     inputs = np.zeros((side, side))
     kernel = np.zeros((side, taps))
     outputs = np.zeros((tile, side))
-    for row, point in enumerate(points):
-        others = np.poly(np.delete(points, row))
+    inputs[0] = np.poly(points)[::-1]
+    kernel[0, -1] = 1
+    outputs[-1, 0] = 1
+    for row, point in enumerate(points, 1):
+        others = np.poly(np.delete(points, row - 1))
         inputs[row, :-1] = others[::-1]
         kernel[row] = point ** np.arange(taps) / np.polyval(others, point)
         outputs[:, row] = point ** np.arange(tile)
-    inputs[-1] = np.poly(points)[::-1]
-    kernel[-1, -1] = 1
-    outputs[-1, -1] = 1
     return Scheme(inputs, kernel, outputs)
 
 
-def _polyphase() -> Scheme:
-    """At stride 2, the outer taps meet only even pixels, and the middle tap only odd ones."""
-    even = _cook_toom([0, 1, -1, 2], taps=2)
-    inputs = np.zeros((9, 9))
-    inputs[:5, ::2] = even.inputs
-    inputs[5:, 1::2] = np.eye(4)
-    kernel = np.zeros((6, 3))
-    kernel[:5, ::2] = even.kernel
-    kernel[5, 1] = 1
-    return Scheme(inputs, kernel, np.hstack([even.outputs, np.eye(4)]), stride=2)
+def _polyphase(points: Sequence[float]) -> Scheme:
+    """At stride 2, the outer taps meet only even pixels, and the middle tap only odd ones.
+
+    The odd pixels enter through the inverse of the output transform, so that both phases are summed
+    before it.
+    """
+    even = _cook_toom(points, taps=2)
+    inputs = np.zeros((even.side + even.tile,) * 2)
+    inputs[: even.side, ::2] = even.inputs
+    inputs[even.side :, 1::2] = np.linalg.inv(even.outputs[:, : even.tile]).round(12)
+    kernel = np.zeros((even.side + 1, 3))
+    kernel[:-1, ::2] = even.kernel
+    kernel[-1, 1] = 1
+    return Scheme(inputs, kernel, even.outputs, stride=2)
 
 
-SCHEMES = (
-    _cook_toom([0, 1, -1]),
-    _cook_toom([0, 1, -1, 2, -2]),
-    _cook_toom([0, 1, -1, 2, -2, 1 / 2, -1 / 2]),
-    _polyphase(),
-)
-F2, F4, F6, POLYPHASE = range(len(SCHEMES))
+def _paired(*points: float) -> list[float]:
+    return [sign * point for point in points for sign in (1, -1)]
+
+
+SCHEMES = {
+    "2": _cook_toom([0, 1, -1]),
+    "3": _cook_toom(_paired(2 / 5, 4 / 3)),
+    "4": _cook_toom([0, *_paired(2 / 3, 3 / 2)]),
+    "5": _cook_toom(_paired(1 / 3, 3 / 4, 7 / 4)),
+    "6": _cook_toom([0, *_paired(1 / 2, 1, 2)]),
+    "polyphase 2": _polyphase(_paired(3 / 5)),
+    "polyphase 3": _polyphase([0, 1, -1]),
+    "polyphase 4": _polyphase(_paired(2 / 5, 4 / 3)),
+    "polyphase 5": _polyphase([0, *_paired(2 / 3, 3 / 2)]),
+}
+"""By the side of a tile. Of the simple fractions, these points magnify rounding least."""

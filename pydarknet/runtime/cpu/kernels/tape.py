@@ -76,6 +76,7 @@ class Tape:
         for base, allocation in zip(lifetimes, allocations, strict=True):
             homes[base] = _ARENA, allocation.start
 
+        self._constants = [x for job in jobs for x in job if isinstance(x, np.ndarray)]
         self._numbers = as_numbers(jobs)
         self._origins = np.full_like(self._numbers, _ABSOLUTE)
         for step, place, x in uses:

@@ -1,0 +1,90 @@
+"""Our convolution for any layer of one group."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pydarknet.model.layers.convolution import Convolutional
+from pydarknet.runtime.cpu.convolutions import KernelConv, kernels_can_finish
+from pydarknet.runtime.cpu.kernels.arguments import Ending, Map, Quantization
+from pydarknet.runtime.cpu.kernels.direct import Split, Staging, direct
+from pydarknet.runtime.cpu.packing import at_most, best_block, filters_of, panels
+
+_CACHED_WEIGHT_BYTES = 160 << 10
+_BAND_BYTES = 192 << 10
+"""Of the input. A band and a panel of weights stay in a core's own cache together."""
+
+
+def is_centred(layer: Convolutional) -> bool:
+    """Whether a layer's window is one that kernels take."""
+    down, across = layer.strides
+    is_plain = layer.size == 2 * layer.side_padding + 1 and layer.window_dilation == 1
+    return is_plain and down == across and kernels_can_finish(layer)
+
+
+class DirectConv(KernelConv):
+    """It multiplies values of the type `operand`, and sums in 32 bits."""
+
+    quantization: Quantization | None = None
+
+    def __init__(
+        self,
+        layer: Convolutional,
+        weight: Tensor,
+        bias: Tensor,
+        dtype: torch.dtype,
+        operand: torch.dtype,
+    ) -> None:
+        super().__init__(layer, dtype)
+        _, height, width = layer.shape
+        block = best_block(height * width, layer.filters)
+        terms = weight.permute(0, 2, 3, 1).to(operand).flatten(1)
+        self.filters = filters_of(layer, panels(terms, block.span, operand), bias, block)
+
+    @staticmethod
+    def accepts(layer: Convolutional, operand: torch.dtype) -> bool:
+        """Whether it can compute a layer."""
+        fills_words = layer.inputs[0].channels * operand.itemsize % 4 == 0
+        return layer.groups == 1 and is_centred(layer) and fills_words
+
+    def compute(self, x: Map, ending: Ending) -> None:
+        out = ending.out
+        operand = self.filters.weights.dtype
+        filters = at_most(self.filters, out.height * out.width)
+        staging = None
+        scratch = 0
+        if self.window == (1, 1) and x.buffer.dtype == operand:
+            split = self._split(x, out, unit=filters.rows)
+        else:
+            size, stride = self.window
+            split = self._split(x, out, unit=out.width * math.ceil(filters.rows / out.width))
+            lines = split.band // out.width
+            line_step = (x.width + size - 1) * x.channels
+            corners = np.add.outer(np.arange(lines) * line_step, np.arange(out.width) * x.channels)
+            staging = Staging(stride * corners, self.quantization)
+            scratch = ((lines - 1) * stride + size) * line_step * operand.itemsize
+        direct(
+            x=x,
+            window=self.window,
+            filters=filters,
+            ending=ending,
+            split=split,
+            staging=staging,
+            scratch=scratch,
+        )
+
+    def _split(self, x: Map, out: Map, unit: int) -> Split:
+        """Threads divide the weights or the pixels, whichever are more. Bands are whole units."""
+        weights = self.filters.weights
+        threads = torch.get_num_threads()
+        image_bytes = x.height * x.width * x.channels * weights.itemsize
+        streams_weights = weights.nbytes > _CACHED_WEIGHT_BYTES
+        parts = 1
+        if streams_weights and weights.nbytes > x.images * image_bytes:
+            parts = min(threads, math.ceil(self.filters.number / self.filters.span))
+        takers = math.ceil(threads / parts)
+        bands = takers * math.ceil(image_bytes / _BAND_BYTES / takers)
+        band = unit * math.ceil(out.height * out.width / bands / unit)
+        return Split(band, parts, streams_weights)

@@ -1,0 +1,54 @@
+"""What follows a convolution's sums."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from pydarknet.model.layers.activations import SLOPES
+from pydarknet.runtime.cpu.kernels.arguments import Ending
+from pydarknet.runtime.cpu.kernels.tracing import maximum, minimum
+from pydarknet.runtime.cpu.kernels.vectors import ROUNDER, Floats
+
+ACTIVATIONS = {*SLOPES, "relu6", "logistic", "swish", "mish"}
+"""Those that kernels know."""
+
+
+def _exp(x: Floats) -> Floats:
+    """To float32's precision, from -80 to 20. Past those, mish and swish are straight."""
+    exponent = minimum(maximum(x, -80), 20) * (1 / math.log(2))
+    rounded = exponent + ROUNDER
+    fraction = exponent - (rounded - ROUNDER)
+    series = np.polynomial.Chebyshev.interpolate(np.exp2, 5, domain=[-0.5, 0.5])
+    *lower, highest = series.convert(kind=np.polynomial.Polynomial).coef.tolist()
+    power: Any = highest
+    for coefficient in reversed(lower):
+        power = fraction * power + coefficient
+    return Floats.from_bits(power.bits() + (rounded.bits() << 23))
+
+
+def activated(x: Floats, activation: str) -> Floats:
+    """By one of `ACTIVATIONS`."""
+    if activation == "linear":
+        return x
+    if activation in SLOPES:
+        return maximum(x, x * SLOPES[activation])
+    if activation == "relu6":
+        return minimum(maximum(x, 0), 6)
+    e = _exp(x)
+    if activation == "mish":
+        n = e * (e + 2)  # tanh(softplus x) is n / (n + 2).
+        return x * (n / (n + 2))
+    logistic = e / (e + 1)
+    return x * logistic if activation == "swish" else logistic
+
+
+def finish(
+    total: Floats, activation: str, ending: Ending, first: Any, n: int, channel: Any
+) -> None:
+    """Activate, add the residual and write, for some channels of the nth pixel after `first`."""
+    out, residual = ending
+    value = activated(total, activation)
+    if residual:
+        value += (residual.at(first) + channel + n * residual.pitch).load(value.lanes)
+    (out.at(first) + channel + n * out.pitch).store(value)

@@ -1,0 +1,119 @@
+"""Depthwise convolutions, alone or between two 1x1 layers. They go a row at a time."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from pydarknet.runtime.cpu.kernels.activations import finish
+from pydarknet.runtime.cpu.kernels.arguments import Ending, Filters, Map, Window
+from pydarknet.runtime.cpu.kernels.direct import convolve_pixels, in_place
+from pydarknet.runtime.cpu.kernels.kernel import Kernel, Worker
+from pydarknet.runtime.cpu.kernels.maps import clear, fill_row
+from pydarknet.runtime.cpu.kernels.tracing import (
+    Dynamic,
+    Variable,
+    blocks,
+    loop,
+    select,
+    spans,
+    when,
+)
+from pydarknet.runtime.cpu.kernels.vectors import Pointer
+
+
+class Ring(NamedTuple):
+    """Padded input rows take turns in as many slots as the window has rows."""
+
+    pitch: int
+    slot: Dynamic
+    """Floats from one row to the next."""
+
+
+def _output_rows(
+    worker: Worker, window: Window, ring: Ring, out: Map, fill: Callable[[Any, Any, Pointer], None]
+) -> Iterator[tuple[Any, Any]]:
+    """Each one's first pixel and top padded row, once `fill` has brought what the ring lacks."""
+    size, stride = window
+    start, stop = worker.part(out.images * out.height)
+    for line in loop(start, stop):
+        image, y = divmod(line, out.height)
+        top = y * stride
+        kept = select((line > start) & (y > 0), max(size - stride, 0), 0)
+        for row in loop(top + kept, top + size):
+            fill(image, row - size // 2, worker.scratch + row % size * ring.slot)
+        yield line * out.width, top
+
+
+def _filter_row(
+    slots: Pointer, ring: Ring, top: Any, window: Window, filters: Filters, ending: Ending, at: Any
+) -> None:
+    """One row of the output, from pixel `at` on. Each input is loaded once for all its taps."""
+    size, stride = window
+    columns = range(filters.rows)
+    for column in blocks(0, ending.out.width, filters.rows):
+        for c, lanes in spans(filters.number, filters.span):
+            sums = [Variable((filters.bias + c).load(lanes)) for _ in columns]
+            for i in loop(size):
+                line = slots + (top + i) % size * ring.slot + column * stride * ring.pitch + c
+                taps = filters.weights + c * size * size + i * size * filters.span
+                weights = [(taps + j * filters.span).load(lanes) for j in range(size)]
+                for place in range(columns[-1] * stride + size):
+                    value = (line + place * ring.pitch).load(lanes)
+                    for n in columns:
+                        if 0 <= (j := place - n * stride) < size:
+                            sums[n].value += value * weights[j]
+            for n in columns:
+                finish(sums[n].value, filters.activation, ending, at + column, n, c)
+
+
+@Kernel
+def depthwise(
+    worker: Worker, x: Map, window: Window, filters: Filters, ring: Ring, ending: Ending
+) -> None:
+    """One filter for each channel."""
+
+    def fill(image: Any, row: Any, slot: Pointer) -> None:
+        fill_row(x, image, row, window.size // 2, slot, pitch=ring.pitch)
+
+    for pixel, top in _output_rows(worker, window, ring, ending.out, fill):
+        _filter_row(worker.scratch, ring, top, window, filters, ending, pixel)
+
+
+@Kernel
+def inverted_residual(
+    worker: Worker,
+    x: Map,
+    expand: Filters,
+    window: Window,
+    spatial: Filters,
+    project: Filters,
+    ring: Ring,
+    ending: Ending,
+) -> None:
+    """1x1, depthwise, and 1x1 again. No wide map is made: one more row follows the ring."""
+    width = ending.out.width
+    padding = window.size // 2 * ring.pitch
+    wide_row = worker.scratch + window.size * ring.slot
+
+    def as_row(first: Pointer, pixel: Any, channels: int = spatial.number) -> Map:
+        """A map whose pixel of this number is at `first`."""
+        return Map(first + (0 - pixel) * ring.pitch, 1, 1, width, channels, ring.pitch)
+
+    def fill(image: Any, row: Any, slot: Pointer) -> None:
+        is_inside = (row >= 0) & (row < x.height)
+        with when(is_inside):
+            start = x.pixel(image, row)
+            source = x
+            if x.buffer.dtype != expand.weights.dtype:
+                converted = wide_row.view(expand.weights.dtype)
+                fill_row(x, image, row, 0, converted, pitch=ring.pitch)
+                source = as_row(converted, start, x.channels)
+            expanded = Ending(as_row(slot + padding, start))
+            convolve_pixels(in_place(source, expand.rows), expand, expanded, start, start + x.width)
+        with when(~is_inside):
+            clear(slot, ring.slot)
+
+    clear(worker.scratch, window.size * ring.slot)
+    for pixel, top in _output_rows(worker, window, ring, ending.out, fill):
+        filtered = as_row(wide_row.view(project.weights.dtype), pixel)
+        _filter_row(worker.scratch, ring, top, window, spatial, Ending(filtered), pixel)
+        convolve_pixels(in_place(filtered, project.rows), project, ending, pixel, pixel + width)

@@ -1,0 +1,146 @@
+"""Vectors of floats, and the memory that they come from. No index is checked against any bound."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from llvmlite import ir
+
+from pydarknet.runtime.cpu.kernels.tracing import (
+    WORD,
+    Int,
+    Value,
+    as_value,
+    builder,
+    intrinsic,
+    maximum,
+    minimum,
+    operator,
+    select,
+)
+
+ROUNDER = 1.5 * 2**23
+"""Adding this rounds a small float to a whole number, which then stands in the lowest bits."""
+_FLOAT = ir.FloatType()
+_INT32 = ir.IntType(32)
+_FAST = ("contract", "nsz")
+_DOT_PRODUCTS = {
+    torch.bfloat16: "llvm.x86.avx512bf16.dpbf16ps",
+    torch.uint8: "llvm.x86.avx512.vpdpbusd",
+}
+
+
+class Floats(Value):
+    """Any number of lanes. LLVM picks the instructions, for any CPU."""
+
+    __add__ = __radd__ = operator("fadd", *_FAST)
+    __mul__ = __rmul__ = operator("fmul", *_FAST)
+    __sub__ = operator("fsub", *_FAST)
+    __truediv__ = operator("fdiv", *_FAST)
+
+    @classmethod
+    def zeros(cls, lanes: int) -> "Floats":
+        """A constant."""
+        return cls(ir.VectorType(_FLOAT, lanes)(None))
+
+    @property
+    def lanes(self) -> int:
+        """Its length."""
+        return self.code.type.count
+
+    def compare(self, symbol: str, other: Any) -> Int:
+        return Int(builder().fcmp_ordered(symbol, self.code, self.like(other)))
+
+    def pick(self, lanes: Iterable[int]) -> "Floats":
+        """These lanes, in this order."""
+        numbers = list(lanes)
+        mask = ir.VectorType(_INT32, len(numbers))(numbers)
+        return Floats(builder().shuffle_vector(self.code, self.code, mask))
+
+    def bits(self) -> Int:
+        """The same bits as whole numbers."""
+        return Int(builder().bitcast(self.code, ir.VectorType(_INT32, self.lanes)))
+
+    @classmethod
+    def from_bits(cls, bits: Int) -> "Floats":
+        """The reverse of `bits`."""
+        return cls(builder().bitcast(bits.code, ir.VectorType(_FLOAT, bits.code.type.count)))
+
+    def counted(self) -> "Floats":
+        """The values of bits that are whole numbers."""
+        return Floats(builder().sitofp(self.bits().code, self.code.type))
+
+    def plus_products(self, x: "Floats", weights: "Floats", operand: torch.dtype) -> "Floats":
+        """The lanes of `x` and `weights` hold one, two or four operands. Bytes sum as bits."""
+        if operand == torch.float32:
+            return self + x * weights
+        name = f"{_DOT_PRODUCTS[operand]}.{32 * self.lanes}"
+        total = self.bits() if operand == torch.uint8 else self
+        result = intrinsic(name, total.code.type, total.code, x.bits().code, weights.bits().code)
+        return Floats.from_bits(Int(result))
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """An address of values of one type. Whatever that is, they come and go as floats."""
+
+    code: ir.Value
+    dtype: torch.dtype
+
+    @classmethod
+    def at(cls, address: Int, dtype: torch.dtype) -> "Pointer":
+        """From a number."""
+        return cls(builder().inttoptr(address.code, ir.PointerType()), dtype)
+
+    @property
+    def _item(self) -> ir.Type:
+        return _FLOAT if self.dtype == torch.float32 else ir.IntType(8 * self.dtype.itemsize)
+
+    def __add__(self, items: Any) -> "Pointer":
+        code = builder().gep(self.code, [as_value(items).code], source_etype=self._item)
+        return Pointer(code, self.dtype)
+
+    def view(self, dtype: torch.dtype) -> "Pointer":
+        """The same memory as another type."""
+        return Pointer(self.code, dtype)
+
+    def only_if(self, condition: Int, otherwise: "Pointer") -> "Pointer":
+        """This or another, without a branch."""
+        return Pointer(select(condition, Value(self.code), Value(otherwise.code)).code, self.dtype)
+
+    def integer(self) -> Int:
+        """The one whole number here."""
+        code = builder().load(self.code, typ=self._item)
+        return Int(builder().sext(code, WORD))
+
+    def load(self, lanes: int) -> Floats:
+        """So many values, and not a byte more."""
+        items = builder().load(self.code, typ=ir.VectorType(self._item, lanes), align=1)
+        if self.dtype == torch.uint8:
+            return Floats(builder().uitofp(items, ir.VectorType(_FLOAT, lanes)))
+        if self.dtype == torch.bfloat16:
+            halves = Int(builder().zext(items, ir.VectorType(_INT32, lanes)))
+            return Floats.from_bits(halves << 16)
+        return Floats(items)
+
+    def broadcast(self, lanes: int) -> Floats:
+        """One value in every lane."""
+        return self.load(1).pick([0] * lanes)
+
+    def store(self, x: Floats) -> None:
+        """Narrow types take the nearest value that they have."""
+        kind = ir.VectorType(self._item, x.lanes)
+        items = x.code
+        if self.dtype == torch.uint8:
+            rounded = minimum(maximum(x, 0), 255) + ROUNDER
+            items = builder().trunc(rounded.bits().code, kind)
+        elif self.dtype == torch.bfloat16:
+            rounded = (x.bits() + 0x8000) >> 16
+            items = builder().trunc(rounded.code, kind)
+        builder().store(items, self.code, align=1)
+
+    def prefetch(self) -> None:
+        """Have the second cache fetch this line. Any address will do."""
+        for_reading, into_level_2, data = map(_INT32, (0, 2, 1))
+        intrinsic("llvm.prefetch.p0", ir.VoidType(), self.code, for_reading, into_level_2, data)

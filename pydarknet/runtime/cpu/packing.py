@@ -1,0 +1,63 @@
+"""Weights in the form that our products read."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pydarknet.model.layers.convolution import Convolutional
+from pydarknet.runtime.cpu.kernels.arguments import Filters
+from pydarknet.runtime.cpu.kernels.target import LANES, REGISTERS
+
+_MOST_VECTORS = 4
+_IN_FLIGHT = 10
+"""Independent sums that keep a core's multipliers busy."""
+
+
+class Block(NamedTuple):
+    """The sums that a product keeps in registers."""
+
+    rows: int
+    span: int
+
+
+def best_block(count: int, filters: int, most_rows: int = 8, span: int | None = None) -> Block:
+    """The quickest for `count` pixels or tiles at a time. It is right for any other count too."""
+    needed = math.ceil(filters / LANES)
+
+    def cost(block: Block) -> float:
+        width = block.span // LANES
+        widths = [min(width, needed - first) for first in range(0, needed, width)]
+        steps = [max(block.rows * n, _IN_FLIGHT) + (block.rows + n) / 8 for n in widths]
+        return math.ceil(count / block.rows) * sum(steps)
+
+    blocks = [
+        Block(rows, vectors * LANES)
+        for vectors in ([span // LANES] if span else range(1, _MOST_VECTORS + 1))
+        for rows in range(1, min(most_rows, (REGISTERS - 1) // vectors - 1) + 1)
+    ]
+    return min(blocks, key=cost)
+
+
+def panels(weight: Tensor, span: int, operand: torch.dtype = torch.float32) -> Tensor:
+    """From (filter, term) to (panel, word, filter, term in the word), padded with zeros."""
+    missing = -len(weight) % span
+    if missing:
+        weight = F.pad(weight, (0, 0, 0, missing))
+    words = weight.unflatten(0, (-1, span)).unflatten(2, (-1, 4 // operand.itemsize))
+    return words.transpose(1, 2).contiguous().flatten()
+
+
+def filters_of(
+    layer: Convolutional, weights: Tensor, bias: Tensor, block: Block, scales: Tensor | None = None
+) -> Filters:
+    """From weights in panels."""
+    bias = F.pad(bias, (0, LANES))  # The last vector is read whole.
+    return Filters(weights, bias, scales, layer.filters, layer.activation, *block)
+
+
+def at_most(filters: Filters, rows: int) -> Filters:
+    """For a map that is smaller than a block."""
+    return filters._replace(rows=min(filters.rows, rows))

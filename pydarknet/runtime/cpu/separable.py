@@ -1,0 +1,118 @@
+"""Depthwise convolutions, and MobileNet's expand, depthwise and project as one kernel."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pydarknet.model.layers import Shape
+from pydarknet.model.layers.convolution import Convolutional
+from pydarknet.runtime.cpu.convolutions import KernelConv
+from pydarknet.runtime.cpu.direct import DirectConv, is_centred
+from pydarknet.runtime.cpu.kernels.arguments import Ending, Filters, Map
+from pydarknet.runtime.cpu.kernels.separable import Ring, depthwise, inverted_residual
+from pydarknet.runtime.cpu.kernels.target import LANES
+from pydarknet.runtime.cpu.packing import Block, at_most, best_block, filters_of, panels
+from pydarknet.runtime.rewrite import Sources, count_readers
+
+_MOST_FUSED_BYTES = 512 << 10
+"""Of the weights, which pass by once for each row."""
+
+
+class DepthwiseConv(KernelConv):
+    """For layers with one filter per channel."""
+
+    def __init__(
+        self, layer: Convolutional, weight: Tensor, bias: Tensor, dtype: torch.dtype
+    ) -> None:
+        super().__init__(layer, dtype)
+        columns = best_block(layer.shape.width, LANES, most_rows=10).rows
+        weights = panels(weight.flatten(1), LANES)
+        self.filters = filters_of(layer, weights, bias, Block(columns, LANES))
+
+    @staticmethod
+    def accepts(layer: Convolutional) -> bool:
+        """Whether it can compute a layer."""
+        return layer.groups == layer.filters == layer.inputs[0].channels and is_centred(layer)
+
+    def ring(self, x: Map, channels: int) -> Ring:
+        """For pixels of so many channels. No vector crosses a cache line."""
+        pitch = channels + -channels % LANES if channels > LANES else channels
+        return Ring(pitch, slot=LANES * math.ceil((x.width + self.layer.size) * pitch / LANES))
+
+    def compute(self, x: Map, ending: Ending) -> None:
+        ring = self.ring(x, x.channels)
+        depthwise(
+            x=x,
+            window=self.window,
+            filters=at_most(self.filters, ending.out.width),
+            ring=ring,
+            ending=ending,
+            scratch=4 * self.layer.size * ring.slot,
+        )
+
+
+class InvertedResidual(KernelConv):
+    """Takes the place of the last of three convolutions, and uses the weights of all."""
+
+    def __init__(self, expand: DirectConv, spatial: DepthwiseConv, project: DirectConv) -> None:
+        super().__init__(project.layer, project.dtype)
+        self.expand = expand
+        self.spatial = spatial
+        self.project = project
+
+    def output_shape(self, source: Shape) -> Shape:
+        for conv in (self.expand, self.spatial, self.project):
+            source = conv.output_shape(source)
+        return source
+
+    def compute(self, x: Map, ending: Ending) -> None:
+        width = ending.out.width
+        ring = self.spatial.ring(x, max(self.expand.layer.filters, x.channels))
+        inverted_residual(
+            x=x,
+            expand=_for_rows(self.expand, x.width),
+            window=self.spatial.window,
+            spatial=at_most(self.spatial.filters, width),
+            project=_for_rows(self.project, width),
+            ring=ring,
+            ending=ending,
+            scratch=4 * (self.spatial.layer.size + 1) * ring.slot,
+        )
+
+
+def _for_rows(conv: DirectConv, width: int) -> Filters:
+    """With blocks that suit one row of a map."""
+    filters = conv.filters
+    rows = best_block(conv.layer.shape.width, filters.number, most_rows=10, span=filters.span).rows
+    return filters._replace(rows=min(rows, width))
+
+
+def fuse(blocks: list[Any], sources: Sources, results: list[int]) -> None:
+    """Wherever nothing else reads the two wide maps."""
+    readers = count_readers(sources, results)
+
+    def only_feeder(index: int) -> int | None:
+        source = sources[index][0]
+        is_private = source >= 0 and readers[source] == 1 and len(sources[source]) == 1
+        return source if is_private else None
+
+    def is_pointwise(block: Any) -> bool:
+        return type(block) is DirectConv and block.window == (1, 1)
+
+    for last, project in enumerate(blocks):
+        middle = only_feeder(last) if is_pointwise(project) else None
+        if middle is None or not isinstance(blocks[middle], DepthwiseConv):
+            continue
+        first = only_feeder(middle)
+        if first is None or not is_pointwise(blocks[first]):
+            continue
+        if (
+            blocks[first].filters.weights.nbytes + project.filters.weights.nbytes
+            <= _MOST_FUSED_BYTES
+        ):
+            blocks[last] = InvertedResidual(blocks[first], blocks[middle], project)
+            sources[last][0] = sources[first][0]
+            sources[first].clear()
+            sources[middle].clear()
