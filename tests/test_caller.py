@@ -9,7 +9,8 @@ from conftest import SHAPES, SHAPES_PICTURE, SMALL, assert_same, run_python, sam
 from pydarknet import DarknetError, Detector, Network
 from pydarknet.model import formats
 from pydarknet.model.weights import Weights
-from pydarknet.runtime.cpu import cpu_backend, memory
+from pydarknet.runtime.cpu import memory
+from pydarknet.runtime.cpu.kernels import launch
 from pydarknet.zoo.loading import load_graph, load_weights
 
 SCRIPT = """
@@ -89,6 +90,6 @@ def test_only_large_maps_that_torch_makes_on_a_cpu_change_malloc(monkeypatch, ke
         Detector.load(SHAPES, device="cpu", size=2048)
     Detector.load(SHAPES, device="cpu", size=2048)
     assert not calls
-    monkeypatch.setattr(cpu_backend, "load_kernels", lambda: None)
+    monkeypatch.setattr(launch, "available", lambda: False)
     Detector.load(SHAPES, device="cpu", size=2048)
     assert calls

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 import cv2
 import numpy as np
-from PIL import Image, JpegImagePlugin
+from PIL import Image
 
 from pydarknet.errors import DarknetError
 from pydarknet.media import depth, jpeg
@@ -80,13 +80,14 @@ def read(
 def stored_size(data: bytes) -> Size:
     """The size in a file's header, before any orientation, or 0 by 0.
 
-    `Image.open` would apply Pillow's own limits on pixels and on a PNG's metadata.
+    Pillow would apply its own limits: on pixels in `Image.open` and for any JPEG, and on a PNG's
+    metadata.
     """
     with suppress(Exception):  # Pillow's readers raise many types for damaged files.
         if data.startswith(b"\x89PNG"):
             return struct.unpack_from(">II", data, 16)
         if jpeg.is_jpeg(data):
-            return JpegImagePlugin.JpegImageFile(io.BytesIO(data)).size
+            return jpeg.stored_size(data)
         Image.init()
         for kind in _OTHER_FORMATS & Image.OPEN.keys():
             read_header, accepts = Image.OPEN[kind]

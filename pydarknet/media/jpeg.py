@@ -1,6 +1,7 @@
-"""Telling a JPEG that lacks only its end from one that is truncated. OpenCV fills in either."""
+"""A JPEG's size, and whether it lacks only its end or is truncated. OpenCV fills in either."""
 
 import re
+import struct
 from contextlib import suppress
 
 import cv2
@@ -9,6 +10,9 @@ import numpy as np
 START = b"\xff\xd8"
 _SCAN = b"\xff\xda"
 _END = b"\xff\xd9"
+_SEGMENT = re.compile(rb"(?s)\xff([\xc0-\xcf\xda-\xfe])(..)")
+"""Its marker and its length. Decoders skip stray bytes before it."""
+_FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _FILLER = b"".join(16 * b"\x5a\x96\x3c\xa5" + bytes([0xFF, 0xD0 + n]) for n in range(8))
 """Coded data between restart markers, which a decoder reads only if its picture is unfinished."""
 _BLOCK_SIDE = 16
@@ -19,6 +23,17 @@ _MOST_MISSING = 0.005
 def is_jpeg(start: bytes) -> bool:
     """Whether a file that starts with these bytes is a JPEG."""
     return start.startswith(START)
+
+
+def stored_size(data: bytes) -> tuple[int, int]:
+    """The width and height in the frame's header, or 0 by 0."""
+    position = len(START)
+    while segment := _SEGMENT.search(data, position):
+        if ord(segment[1]) in _FRAMES:
+            height, width = struct.unpack_from(">xHH", data, segment.end())
+            return width, height
+        position = segment.start(2) + int.from_bytes(segment[2], "big")
+    return 0, 0
 
 
 def finished(data: bytes) -> bytes:

@@ -72,16 +72,18 @@ class Recorder:
         codec = "h264" if suffix in _H264_SUFFIXES else self._file.default_video_codec
         rate = self._source.rate.limit_denominator(500 if codec != "h264" else 100_000)
         stream: Any = self._file.add_stream(codec, rate)
-        stream.width, stream.height = (side + side % 2 for side in self._size)
-        stream.pix_fmt = "yuv420p"
-        stream.codec_context.colorspace = _BT_601
+        encoder = stream.codec_context
+        encoder.width, encoder.height = (side + side % 2 for side in self._size)
+        encoder.pix_fmt = "yuv420p"
+        encoder.colorspace = _BT_601
         if codec == "h264":
-            stream.options = {"preset": "veryfast", "crf": "20"}
+            encoder.options = {"preset": "veryfast", "crf": "20"}
         else:
-            stream.options = {"deadline": "realtime", "cpu-used": "8"}  # For WebM's encoder.
-            stream.bit_rate = round(stream.width * stream.height * rate / 4)
+            encoder.bit_rate = round(encoder.width * encoder.height * rate / 4)
+        if suffix == ".webm":
+            encoder.options = {"deadline": "realtime", "cpu-used": "8"}
         has_free_timing = codec == "h264" or suffix == ".webm"
-        stream.codec_context.time_base = self._source.time_base if has_free_timing else 1 / rate
+        encoder.time_base = self._source.time_base if has_free_timing else 1 / rate
         return stream
 
     def _add_sound(self, until: float) -> None:
@@ -110,7 +112,7 @@ def _sound(source: InputContainer, target: OutputContainer) -> Iterator[tuple[fl
     if takes_mpeg and track.codec_context.codec.canonical_name in _PLAYABLE_SOUND:
         return _copied(source, track, target.add_stream_from_template(track), start)
     codec = "aac" if takes_mpeg else target.default_audio_codec
-    layout = "mono" if track.channels == 1 else "stereo"
+    layout = "mono" if track.codec_context.channels == 1 else "stereo"
     return _encoded(source, track, target.add_stream(codec, 48_000, layout=layout), start)
 
 

@@ -190,9 +190,9 @@ class Video:
         stream: Any = container.streams.best("video")  # Not cover art, nor a thumbnail.
         if stream is None or stream.codec_context is None:
             raise DarknetError(f"{self.name} has no picture that we can decode.")
-        stream.thread_type = "AUTO"
-        self.rate = stream.guessed_rate or stream.average_rate or self.rate
-        self.time_base = stream.time_base or self.time_base
+        stream.codec_context.thread_type = "AUTO"
+        self.rate = _fraction(stream.guessed_rate or stream.average_rate or self.rate)
+        self.time_base = _fraction(stream.time_base or self.time_base)
         self.length = stream.frames or None
         is_named_file = self._suffix in SUFFIXES and self.name.lower().startswith(("http", "file"))
         has_end = is_named_file or bool(container.duration) or bool(_known_size(container))
@@ -249,6 +249,11 @@ class Video:
 def start_time(container: InputContainer) -> float:
     """The timestamp, in seconds, at which a container starts to play."""
     return (container.start_time or 0) / 1e6
+
+
+def _fraction(ratio: Any) -> Fraction:
+    """PyAV has a type of its own."""
+    return Fraction(ratio.numerator, ratio.denominator)
 
 
 def _known_size(container: InputContainer) -> int:

@@ -93,6 +93,15 @@ def test_hundred_megapixels(detector, recwarn):
     assert not recwarn
 
 
+def test_jpeg_that_claims_too_much():
+    data = cv2.imencode(".jpg", BGR)[1].tobytes()
+    thumbnail = b"\xff\xe1" + struct.pack(">H", len(data) + 2) + data
+    claim = data.replace(struct.pack(">HH", *BGR.shape[:2]), struct.pack(">HH", 25_000, 30_000), 1)
+    Path("bomb.jpg").write_bytes(claim[:2] + thumbnail + b"stray\xff" + claim[2:])
+    with pytest.raises(DarknetError, match=r"bomb\.jpg.*750,000,000.*limit of 400,000,000"):
+        to_pixels("bomb.jpg")
+
+
 @pytest.mark.parametrize("side", [25_000, 60_000])
 def test_png_that_claims_too_much(side):
     data = bytearray(cv2.imencode(".png", BGR)[1].tobytes())

@@ -105,7 +105,7 @@ def test_sound_that_outlasts_the_picture_is_kept(cli, suffix):
     assert len(detected(cli, "all")[0]) == len(times_of("predictions/clip.mp4")) == 60
     with av.open("predictions/clip.mp4") as saved:
         assert [stream.codec_context.name for stream in saved.streams] == ["h264", "aac"]
-        assert saved.streams.video[0].format.name == "yuv420p"
+        assert saved.streams.video[0].codec_context.format.name == "yuv420p"
         sound = np.hstack([frame.to_ndarray()[0] for frame in saved.decode(audio=0)])
     assert len(sound) / 48_000 == pytest.approx(6, abs=0.1)
     assert sound.std() == pytest.approx(0.5 / 2**0.5, rel=0.05)
@@ -128,6 +128,13 @@ def test_file_cut_short(cli, suffix):
     assert f"clip.{suffix}" in errors and f"Frames read: {len(frames)}" in errors
     assert len(times_of(f"clip.{suffix}")) - 2 <= len(frames) < 60
     assert len(times_of("predictions/clip.mp4")) == len(frames)
+
+
+def test_title_that_is_not_utf_8(cli):
+    path = Path(write("clip.mkv", STEADY[:5]))
+    path.write_bytes(path.read_bytes().replace(b"Lavf", b"Caf\xe9"))
+    cli("detect", SHAPES, path, "--json", "a.json")
+    assert len(json.loads(Path("a.json").read_text())) == 5
 
 
 def test_one_bad_packet(cli, detector):
