@@ -24,7 +24,8 @@ def kernels_can_finish(layer: Convolutional) -> bool:
 
 def ending_of(out: Tensor, residual: Tensor | None) -> Ending:
     """As kernels take them."""
-    return Ending(as_map(out), None if residual is None else as_map(residual.expand_as(out)))
+    addend = None if residual is None else as_map(residual.expand_as(out))
+    return Ending(as_map(out), addend, ahead=8)
 
 
 class LibraryConv(FoldedConv):

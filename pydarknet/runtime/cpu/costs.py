@@ -10,13 +10,17 @@ from pydarknet.runtime.cpu.kernels.schemes import SCHEMES
 from pydarknet.runtime.cpu.kernels.target import LANES
 from pydarknet.runtime.cpu.winograd import count_tiles
 
-# Per second on two Zen 5 cores. Only their ratios matter.
-_FLOPS = 33e9 * LANES
-_TRANSFORMED_VALUES = 6e9 + 0.25e9 * LANES
-_MEMORY_BYTES = 32e9
-_SHARED_CACHE_BYTES = 150e9
-_TORCH_CALLS = 12e3
-"""Each with the segments that it parts, and the routes that must then be copied."""
+# Per second for one thread, fitted to layers timed on Zen 4 and Zen 5. Only their ratios matter.
+_FLOPS = {4: 55e9, 8: 110e9, 16: 150e9}[LANES]
+_TRANSFORMED_VALUES = 5.5e9
+_SHARED_CACHE_BYTES = 200e9
+"""What fetching weights from there adds, since most of it overlaps the products."""
+_EXCHANGED_BYTES = 8e9
+"""Written by one core and read by the others."""
+_MEMORY_BYTES = 16e9
+_THREADS_THAT_FILL_MEMORY = 3
+_TORCH_CALL_SECONDS = 80e-6
+"""With the segments that it parts, and the routes that must then be copied."""
 
 
 class Method(NamedTuple):
@@ -42,28 +46,30 @@ def seconds(layer: Convolutional, method: Method) -> float:
     if method.scheme:
         return _winograd_seconds(layer, method)
     products = _product_seconds(layer.flops(), layer, method)
-    if method.algorithm == "torch":
-        return 1.2 * products + 4 * layer.shape.volume / _SHARED_CACHE_BYTES + 1 / _TORCH_CALLS
-    return products
+    return 1.2 * products + _TORCH_CALL_SECONDS if method.algorithm == "torch" else products
 
 
 def _product_seconds(flops: float, layer: Convolutional, method: Method) -> float:
     """Weights come from memory meanwhile."""
-    computing = flops / _FLOPS * method.operand.itemsize / 4
-    fetching = weight_bytes(layer, method) / _MEMORY_BYTES
-    return max(computing, fetching) + min(computing, fetching) / 4
+    threads = torch.get_num_threads()
+    computing = flops / _FLOPS / threads * method.operand.itemsize / 4
+    fetching = weight_bytes(layer, method) / _MEMORY_BYTES / min(threads, _THREADS_THAT_FILL_MEMORY)
+    return max(computing, fetching) + min(computing, fetching) / 6
 
 
 def _winograd_seconds(layer: Convolutional, method: Method) -> float:
+    threads = torch.get_num_threads()
     scheme = SCHEMES[method.scheme]
     filters, height, width = layer.shape
-    channels = layer.inputs[0].channels
     tiles = count_tiles(method.scheme, height, width)
-    inputs = tiles * scheme.side**2 * channels
+    inputs = tiles * scheme.side**2 * layer.inputs[0].channels
     outputs = tiles * scheme.points**2 * filters
-    products = _product_seconds(2 * inputs * filters, layer, method)
     if method.algorithm == "fused":
-        traffic = weight_bytes(layer, method) * max(tiles / 24, 2)
+        own_tiles = tiles / threads
+        traffic = weight_bytes(layer, method) * math.ceil(own_tiles / 24) / _SHARED_CACHE_BYTES
     else:
-        traffic = 4 * inputs * method.operand.itemsize
-    return products + (inputs + outputs) / _TRANSFORMED_VALUES + traffic / _SHARED_CACHE_BYTES
+        own_tiles = tiles
+        traffic = inputs * method.operand.itemsize / _EXCHANGED_BYTES / threads
+    padding = 1 + 1.5 / own_tiles  # The last block is seldom full.
+    products = _product_seconds(2 * inputs * filters * padding, layer, method)
+    return products + (inputs + outputs) / _TRANSFORMED_VALUES / threads + traffic

@@ -10,9 +10,14 @@ from pydarknet.model.layers.convolution import Convolutional
 from pydarknet.runtime.cpu.convolutions import KernelConv, kernels_can_finish
 from pydarknet.runtime.cpu.kernels.arguments import Ending, Map, Quantization
 from pydarknet.runtime.cpu.kernels.direct import Split, Staging, direct
-from pydarknet.runtime.cpu.packing import at_most, best_block, filters_of, panels
+from pydarknet.runtime.cpu.packing import (
+    CACHED_WEIGHT_BYTES,
+    at_most,
+    best_block,
+    filters_of,
+    panels,
+)
 
-_CACHED_WEIGHT_BYTES = 160 << 10
 _BAND_BYTES = 192 << 10
 """Of the input. A band and a panel of weights stay in a core's own cache together."""
 
@@ -80,11 +85,11 @@ class DirectConv(KernelConv):
         weights = self.filters.weights
         threads = torch.get_num_threads()
         image_bytes = x.height * x.width * x.channels * weights.itemsize
-        streams_weights = weights.nbytes > _CACHED_WEIGHT_BYTES
+        streams_weights = weights.nbytes > CACHED_WEIGHT_BYTES
         parts = 1
         if streams_weights and weights.nbytes > x.images * image_bytes:
-            parts = min(threads, math.ceil(self.filters.number / self.filters.span))
-        takers = math.ceil(threads / parts)
+            parts = math.gcd(threads, math.ceil(self.filters.number / self.filters.span))
+        takers = threads // parts
         bands = takers * math.ceil(image_bytes / _BAND_BYTES / takers)
         band = unit * math.ceil(out.height * out.width / bands / unit)
         return Split(band, parts, streams_weights)

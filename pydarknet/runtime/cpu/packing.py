@@ -1,6 +1,7 @@
 """Weights in the form that our products read."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,9 @@ from pydarknet.model.layers.convolution import Convolutional
 from pydarknet.runtime.cpu.kernels.arguments import Filters
 from pydarknet.runtime.cpu.kernels.target import LANES, REGISTERS
 
-_MOST_VECTORS = 4
+CACHED_WEIGHT_BYTES = 160 << 10
+"""So many stay in a core's own cache beside the maps."""
+SPANS = (LANES, 2 * LANES, 3 * LANES, 4 * LANES)
 _IN_FLIGHT = 10
 """Independent sums that keep a core's multipliers busy."""
 
@@ -23,7 +26,7 @@ class Block(NamedTuple):
     span: int
 
 
-def best_block(count: int, filters: int, most_rows: int = 8, span: int | None = None) -> Block:
+def best_block(count: int, filters: int, spans: Sequence[int] = SPANS, most_rows: int = 8) -> Block:
     """The quickest for `count` pixels or tiles at a time. It is right for any other count too."""
     needed = math.ceil(filters / LANES)
 
@@ -34,9 +37,9 @@ def best_block(count: int, filters: int, most_rows: int = 8, span: int | None = 
         return math.ceil(count / block.rows) * sum(steps)
 
     blocks = [
-        Block(rows, vectors * LANES)
-        for vectors in ([span // LANES] if span else range(1, _MOST_VECTORS + 1))
-        for rows in range(1, min(most_rows, (REGISTERS - 1) // vectors - 1) + 1)
+        Block(rows, span)
+        for span in spans
+        for rows in range(1, min(most_rows, (REGISTERS - 1) // (span // LANES) - 1) + 1)
     ]
     return min(blocks, key=cost)
 

@@ -85,7 +85,7 @@ class InvertedResidual(KernelConv):
 def _for_rows(conv: DirectConv, width: int) -> Filters:
     """With blocks that suit one row of a map."""
     filters = conv.filters
-    rows = best_block(conv.layer.shape.width, filters.number, most_rows=10, span=filters.span).rows
+    rows = best_block(conv.layer.shape.width, filters.number, [filters.span], most_rows=10).rows
     return filters._replace(rows=min(rows, width))
 
 

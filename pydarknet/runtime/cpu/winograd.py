@@ -1,8 +1,5 @@
 """3x3 convolutions with a fraction of the multiplications."""
 
-import math
-import os
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,31 +7,31 @@ from torch import Tensor
 from pydarknet.model.layers.convolution import Convolutional
 from pydarknet.runtime.cpu.convolutions import KernelConv
 from pydarknet.runtime.cpu.direct import is_centred
-from pydarknet.runtime.cpu.kernels import tiles as kernels
+from pydarknet.runtime.cpu.kernels import winograd as kernels
 from pydarknet.runtime.cpu.kernels.arguments import Ending, Map
 from pydarknet.runtime.cpu.kernels.schemes import SCHEMES
 from pydarknet.runtime.cpu.kernels.target import LANES
 from pydarknet.runtime.cpu.kernels.tiles import PATCH_BYTES, Tiles, point_step
+from pydarknet.runtime.cpu.kernels.tracing import ceil_div
 from pydarknet.runtime.cpu.memory import CACHE_LINE, empty_map, long_lived
-from pydarknet.runtime.cpu.packing import best_block, filters_of, panels
+from pydarknet.runtime.cpu.packing import CACHED_WEIGHT_BYTES, SPANS, best_block, filters_of, panels
 
-T: Any = dict(
-    group=0,
-    part=0,
-    streams=None,
-    band=192,
-    narrow=os.environ.get("NARROW", "2,polyphase 2").split(","),
-)
+_LARGEST_BF16_TILE = 4
+"""Larger ones magnify rounding too much."""
+_MOST_FILTERS = 64
+_BLOCKS_IN_GROUP = 4
+"""So many filters and tiles at a time keep their products in a core's own cache."""
+_MOST_IN_BAND = 192
 
 
 def count_tiles(scheme: str, height: int, width: int) -> int:
     """How many cover one image's output."""
     tile = SCHEMES[scheme].tile
-    return math.ceil(height / tile) * math.ceil(width / tile)
+    return ceil_div(height, tile) * ceil_div(width, tile)
 
 
 class Winograd(KernelConv):
-    """A 3x3 convolution as one matrix product per point of a transformed tile."""
+    """Its transformed tiles and weights have the type `operand`."""
 
     def __init__(
         self,
@@ -48,64 +45,60 @@ class Winograd(KernelConv):
         super().__init__(layer, dtype)
         self.scheme = scheme
         self.operand = operand
-        block = best_block(self.tiles_at_once(), layer.filters)
-        taps = torch.stack([panels(x, block.span, operand) for x in weight.flatten(2).unbind(2)])
-        transform = weight.new_tensor(SCHEMES[scheme].kernel)
-        transform = torch.kron(transform, transform)
-        weights = long_lived(len(transform) * taps.shape[1] * operand.itemsize).view(operand)
-        if operand == torch.float32:
-            torch.mm(transform, taps, out=weights.view(len(transform), -1))
-        else:
-            weights.copy_((transform @ taps).flatten())
+        parts = [n for n in range(LANES, _MOST_FILTERS + 1, LANES) if layer.filters % n == 0]
+        spans = [span for span in SPANS if span in parts]
+        block = best_block(self.tiles_at_once(), layer.filters, spans)
+        weights = self._transformed(weight, block.span)
         self.filters = filters_of(layer, weights, bias, block)
+        self.plan = kernels.Plan(
+            scheme,
+            channels=layer.inputs[0].channels,
+            part=max(n for n in parts if n % block.span == 0),
+            streams_weights=weights.nbytes > CACHED_WEIGHT_BYTES,
+        )
 
     @staticmethod
     def accepts(layer: Convolutional, operand: torch.dtype, scheme: str) -> bool:
         """Whether it can compute a layer."""
         fits = layer.size == 3 and layer.strides[0] == SCHEMES[scheme].stride
         is_whole = layer.inputs[0].channels % LANES == 0 and layer.filters % LANES == 0
-        is_exact = operand == torch.float32 or scheme in T["narrow"]
-        return fits and is_whole and is_exact and layer.groups == 1 and is_centred(layer)
+        is_precise = operand == torch.float32 or SCHEMES[scheme].tile <= _LARGEST_BF16_TILE
+        return fits and is_whole and is_precise and layer.groups == 1 and is_centred(layer)
 
     def tiles_at_once(self) -> int:
+        """How many one thread multiplies by the same weights, at the cfg's size."""
         return count_tiles(self.scheme, *self.layer.shape[1:])
 
-    def part(self, most: int) -> int:
-        """The most filters at a time that are whole panels and divide the layer's, or else all."""
-        number, span = self.filters.number, self.filters.span
-        parts = [n for n in range(span, max(most, span) + 1, span) if number % n == 0]
-        return max(parts, default=number)
-
-    def products_bytes(self, tiles: int, part: int) -> int:
-        return 4 * SCHEMES[self.scheme].points ** 2 * point_step(tiles, part, torch.float32)
+    def _transformed(self, weight: Tensor, span: int) -> Tensor:
+        """By point, and then in panels."""
+        taps = torch.stack([panels(x, span, self.operand) for x in weight.flatten(2).unbind(2)])
+        along_axis = weight.new_tensor(SCHEMES[self.scheme].kernel)
+        transform = torch.kron(along_axis, along_axis)
+        weights = long_lived(len(transform) * taps.shape[1] * self.operand.itemsize)
+        weights = weights.view(self.operand).view(len(transform), -1)
+        if self.operand == torch.float32:
+            return torch.mm(transform, taps, out=weights)
+        return weights.copy_(transform @ taps)
 
 
 class FusedWinograd(Winograd):
     """For many tiles."""
 
     def tiles_at_once(self) -> int:
-        return math.ceil(super().tiles_at_once() / torch.get_num_threads())
+        return ceil_div(super().tiles_at_once(), torch.get_num_threads())
 
     def compute(self, x: Map, ending: Ending) -> None:
         out = ending.out
-        rows = self.filters.rows
-        group = rows * (T["group"] or 4)
-        part = self.part(T["part"] or 64)
-        tiles_bytes = (
-            SCHEMES[self.scheme].side ** 2
-            * point_step(group, x.channels, self.operand)
-            * self.operand.itemsize
-        )
-        kernels.winograd(
+        group = self.filters.rows * _BLOCKS_IN_GROUP
+        tiles = SCHEMES[self.scheme].side ** 2 * point_step(group, x.channels, self.operand)
+        kernels.fused(
             x=x,
-            scheme=self.scheme,
             count=out.images * count_tiles(self.scheme, out.height, out.width),
             group=group,
+            plan=self.plan,
             filters=self.filters,
-            part=part,
-            streams=self.filters.weights.nbytes > 200_000 if T["streams"] is None else T["streams"],
             ending=ending,
-            scratch=PATCH_BYTES + self.products_bytes(group, part) + tiles_bytes,
+            scratch=kernels.products_bytes(self.plan, group) + tiles * self.operand.itemsize,
         )
 
 
@@ -114,31 +107,36 @@ class StreamedWinograd(Winograd):
 
     def compute(self, x: Map, ending: Ending) -> None:
         out = ending.out
-        threads = torch.get_num_threads()
         total = out.images * count_tiles(self.scheme, out.height, out.width)
-        band = math.ceil(total / math.ceil(total / T["band"]))
-        part = self.part(T["part"] or 64)
-        groups = math.ceil(threads / (out.channels // part))
-        rows = self.filters.rows
-        group = rows * math.ceil(band / groups / rows)
+        band = ceil_div(total, ceil_div(total, _MOST_IN_BAND))
+        group = self._group(band)
+        step = x.channels + CACHE_LINE // self.operand.itemsize  # Spreads them over the cache.
+        points = point_step(band + self.filters.rows, step, self.operand)
+        buffer = empty_map(1, 1, SCHEMES[self.scheme].side ** 2, points, dtype=self.operand)
+        tiles = Tiles(buffer, step, points)
         for first in range(0, total, band):
             count = min(band, total - first)
-            tile_step = x.channels + CACHE_LINE // self.operand.itemsize
-            step = point_step(count + rows, tile_step, self.operand)
-            buffer: Any = empty_map(1, 1, SCHEMES[self.scheme].side ** 2, step, dtype=self.operand)
-            tiles = Tiles(buffer, tile_step, step)
             kernels.transform_tiles(
                 x=x, scheme=self.scheme, first=first, count=count, tiles=tiles, scratch=PATCH_BYTES
             )
             kernels.convolve_tiles(
                 tiles=tiles,
-                channels=x.channels,
-                scheme=self.scheme,
                 first=first,
                 count=count,
                 group=group,
+                plan=self.plan,
                 filters=self.filters,
-                part=part,
                 ending=ending,
-                scratch=PATCH_BYTES + self.products_bytes(group, part),
+                scratch=kernels.products_bytes(self.plan, group),
             )
+
+    def _group(self, band: int) -> int:
+        """The whole band, unless the parts of the filters alone would leave threads idle."""
+        blocks = ceil_div(band, self.filters.rows)
+        parts = self.filters.number // self.plan.part
+
+        def cost(length: int) -> int:
+            turns = ceil_div(parts * ceil_div(blocks, length), torch.get_num_threads())
+            return turns * (length + 1)  # Fetching the weights takes about as long as a block.
+
+        return self.filters.rows * min(range(1, blocks + 1), key=cost)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from pydarknet.model.layers.activations import SLOPES
-from pydarknet.runtime.cpu.kernels.arguments import Ending
+from pydarknet.runtime.cpu.kernels.arguments import Ending, Map
 from pydarknet.runtime.cpu.kernels.tracing import maximum, minimum
-from pydarknet.runtime.cpu.kernels.vectors import ROUNDER, Floats
+from pydarknet.runtime.cpu.kernels.vectors import ROUNDER, Floats, Pointer
 
 ACTIVATIONS = {*SLOPES, "relu6", "logistic", "swish", "mish"}
 """Those that kernels know."""
@@ -47,8 +47,14 @@ def finish(
     total: Floats, activation: str, ending: Ending, first: Any, n: int, channel: Any
 ) -> None:
     """Activate, add the residual and write, for some channels of the nth pixel after `first`."""
-    out, residual = ending
+    out, residual, ahead = ending
+
+    def place(x: Map, further: int = 0) -> Pointer:
+        return x.at(first) + channel + (n + further) * x.pitch
+
     value = activated(total, activation)
     if residual:
-        value += (residual.at(first) + channel + n * residual.pitch).load(value.lanes)
-    (out.at(first) + channel + n * out.pitch).store(value)
+        value += place(residual).load(value.lanes)
+    place(out).store(value)
+    for x in filter(None, [out, residual] if ahead else []):
+        place(x, ahead).prefetch()

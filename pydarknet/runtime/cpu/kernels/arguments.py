@@ -58,6 +58,8 @@ class Ending(NamedTuple):
 
     out: Map
     residual: Map | None = None
+    ahead: int = 0
+    """By how many pixels both are fetched before their turn."""
 
 
 class Quantization(NamedTuple):

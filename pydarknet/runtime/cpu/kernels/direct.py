@@ -16,7 +16,7 @@ from pydarknet.runtime.cpu.kernels.arguments import (
 )
 from pydarknet.runtime.cpu.kernels.kernel import Kernel, Worker
 from pydarknet.runtime.cpu.kernels.maps import fill_row
-from pydarknet.runtime.cpu.kernels.product import Stream, Sums, panels
+from pydarknet.runtime.cpu.kernels.product import Rows, Stream, Sums, panels
 from pydarknet.runtime.cpu.kernels.tracing import Dynamic, blocks, ceil_div, loop, minimum, spans
 from pydarknet.runtime.cpu.kernels.vectors import Pointer
 
@@ -41,16 +41,20 @@ class Staging(NamedTuple):
 class Operands(NamedTuple):
     """Where the inputs of a block of pixels are: in `lines` runs of `words` each."""
 
-    rows: Callable[[Any], list[Pointer]]
+    rows: Callable[[Any], Rows]
     words: int
     lines: int = 1
     line_step: Any = 0
 
 
-def in_place(x: Map, rows: int) -> Operands:
-    """For a 1x1 convolution."""
-    words = x.channels * x.buffer.dtype.itemsize // 4
-    return Operands(lambda first: [x.at(first) + n * x.pitch for n in range(rows)], words)
+def in_place(x: Map, count: int, is_near: bool = False) -> Operands:
+    """For a 1x1 convolution. A map that `is_near` is in cache already."""
+
+    def rows(first: Any) -> Rows:
+        block = Rows.evenly(x.at(first), x.pitch, count)
+        return Rows(block.starts) if is_near else block
+
+    return Operands(rows, words=x.channels * x.buffer.dtype.itemsize // 4)
 
 
 def convolve_block(
@@ -69,7 +73,7 @@ def convolve_block(
     rows = operands.rows(first)
     for line in loop(lines):
         stream = upcoming and upcoming._replace(start=upcoming.start + line * words * upcoming.pace)
-        moved = [row + line * line_step for row in rows]
+        moved = rows._replace(starts=[row + line * line_step for row in rows.starts])
         sums.add(moved, weights + line * words * filters.span, words, stream)
     for n, c, total in sums:
         if filters.scales:
@@ -146,8 +150,8 @@ def _staged(
         source_row = top * stride - padding + row
         fill_row(x, image, source_row, padding, staged + row * line_step, staging.quantization)
 
-    def rows(first: Any) -> list[Pointer]:
+    def rows(first: Any) -> Rows:
         corners = staging.corners + (first - first_line * out.width)
-        return [staged + (corners + n).integer() for n in range(filters.rows)]
+        return Rows([staged + (corners + n).integer() for n in range(filters.rows)])
 
     return Operands(rows, size * x.channels * staged.dtype.itemsize // 4, size, line_step)

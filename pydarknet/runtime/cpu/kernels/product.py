@@ -27,13 +27,26 @@ class Stream(NamedTuple):
         return cls(panel.view(torch.uint8) + block * depth * pace, pace)
 
 
+class Rows(NamedTuple):
+    """A block's inputs. Those of the next block, so many items `ahead`, are fetched meanwhile."""
+
+    starts: Sequence[Pointer]
+    ahead: int = 0
+
+    @classmethod
+    def evenly(cls, first: Pointer, step: int, count: int) -> "Rows":
+        """One after another."""
+        return cls([first + n * step for n in range(count)], ahead=count * step)
+
+
 class Sums:
     """For `filters.rows` rows and `width` filters. Operands go by words of four bytes."""
 
     def __init__(self, filters: Filters, width: int, bias: Pointer | None = None) -> None:
         self._span = filters.span
         self._widths = {c: min(LANES, width - c) for c in range(0, width, LANES)}
-        is_plain = filters.weights.dtype == torch.float32
+        self._operand = filters.weights.dtype
+        is_plain = self._operand == torch.float32
         self._lanes = {
             c: max(1 << (n - 1).bit_length(), 4) if is_plain else LANES
             for c, n in self._widths.items()
@@ -46,22 +59,26 @@ class Sums:
             {c: Variable(start) for c, start in starts.items()} for _ in range(filters.rows)
         ]
 
-    def add(
-        self, rows: Sequence[Pointer], panel: Pointer, depth: int, upcoming: Stream | None = None
-    ) -> None:
+    def add(self, rows: Rows, panel: Pointer, depth: int, upcoming: Stream | None = None) -> None:
         """The products of `depth` words of each row."""
+        words = [row.view(torch.float32) for row in rows.starts]
         panel = panel.view(torch.float32)
-        for start, steps in spans(depth, _UNROLLING):
-            for step in range(steps):
-                if upcoming:
-                    (upcoming.start + (start + step) * upcoming.pace).prefetch()
-                line = panel + start * self._span + step * self._span
-                weights = {c: (line + c).load(lanes) for c, lanes in self._lanes.items()}
-                for row, totals in zip(rows, self._totals, strict=True):
-                    word = (row.view(torch.float32) + start + step).load(1)
-                    for c, total in totals.items():
-                        x = word.pick([0] * self._lanes[c])
-                        total.value = total.value.plus_products(x, weights[c], row.dtype)
+        for first, length in spans(depth, CACHE_LINE // 4 if rows.ahead else depth):
+            for row in rows.starts if rows.ahead else ():
+                ((row + rows.ahead).view(torch.float32) + first).prefetch()
+            for start, steps in spans(length, _UNROLLING):
+                for step in (first + start + n for n in range(steps)):
+                    if upcoming:
+                        (upcoming.start + step * upcoming.pace).prefetch()
+                    self._step([row + step for row in words], panel + step * self._span)
+
+    def _step(self, words: Sequence[Pointer], line: Pointer) -> None:
+        weights = {c: (line + c).load(lanes) for c, lanes in self._lanes.items()}
+        for word, totals in zip(words, self._totals, strict=True):
+            value = word.load(1)
+            for c, total in totals.items():
+                x = value.pick([0] * self._lanes[c])
+                total.value = total.value.plus_products(x, weights[c], self._operand)
 
     def __iter__(self) -> Iterator[tuple[int, int, Floats]]:
         """Each vector, with its row and its first filter."""

@@ -81,6 +81,5 @@ SCHEMES = {
     "polyphase 2": _polyphase(_paired(3 / 5)),
     "polyphase 3": _polyphase([0, 1, -1]),
     "polyphase 4": _polyphase(_paired(2 / 5, 4 / 3)),
-    "polyphase 5": _polyphase([0, *_paired(2 / 3, 3 / 2)]),
 }
 """By the side of a tile. Of the simple fractions, these points magnify rounding least."""

@@ -108,7 +108,13 @@ def inverted_residual(
                 fill_row(x, image, row, 0, converted, pitch=ring.pitch)
                 source = as_row(converted, start, x.channels)
             expanded = Ending(as_row(slot + padding, start))
-            convolve_pixels(in_place(source, expand.rows), expand, expanded, start, start + x.width)
+            convolve_pixels(
+                in_place(source, expand.rows, is_near=True),
+                expand,
+                expanded,
+                start,
+                start + x.width,
+            )
         with when(~is_inside):
             clear(slot, ring.slot)
 
@@ -116,4 +122,6 @@ def inverted_residual(
     for pixel, top in _output_rows(worker, window, ring, ending.out, fill):
         filtered = as_row(wide_row.view(project.weights.dtype), pixel)
         _filter_row(worker.scratch, ring, top, window, spatial, Ending(filtered), pixel)
-        convolve_pixels(in_place(filtered, project.rows), project, ending, pixel, pixel + width)
+        convolve_pixels(
+            in_place(filtered, project.rows, is_near=True), project, ending, pixel, pixel + width
+        )

@@ -1,0 +1,141 @@
+"""Kernels for Winograd's convolutions: one matrix product for each point of a transformed tile."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from pydarknet.runtime.cpu.kernels.arguments import Ending, Filters, Map
+from pydarknet.runtime.cpu.kernels.kernel import Kernel, Worker
+from pydarknet.runtime.cpu.kernels.product import Rows, Stream, Sums
+from pydarknet.runtime.cpu.kernels.schemes import SCHEMES
+from pydarknet.runtime.cpu.kernels.tiles import (
+    PATCH_BYTES,
+    Tiles,
+    point_step,
+    prepare,
+    tile_in,
+    tile_out,
+)
+from pydarknet.runtime.cpu.kernels.tracing import Dynamic, ceil_div, loop, minimum, select, spans
+from pydarknet.runtime.cpu.kernels.vectors import Pointer
+
+
+class Plan(NamedTuple):
+    """What stays the same for a layer."""
+
+    scheme: str
+    channels: int
+    part: int
+    """How many filters go through at a time."""
+    streams_weights: bool
+    """Whether they are too many to stay in cache."""
+
+
+def products_bytes(plan: Plan, group: int) -> int:
+    """The scratch that a group's products take, with the patch before them."""
+    points = SCHEMES[plan.scheme].points
+    return PATCH_BYTES + 4 * points**2 * point_step(group, plan.part, torch.float32)
+
+
+def _products(scratch: Pointer, plan: Plan, group: Any) -> Tiles:
+    return Tiles(scratch + PATCH_BYTES // 4, plan.part, point_step(group, plan.part, torch.float32))
+
+
+def _multiply(
+    tiles: Tiles, count: Any, plan: Plan, filters: Filters, low: Any, products: Tiles
+) -> None:
+    """Every point's sums, for the part of the filters from `low` on."""
+    scheme = SCHEMES[plan.scheme]
+    points = scheme.points
+    words = plan.channels * tiles.buffer.dtype.itemsize // 4
+    blocks = ceil_div(count, filters.rows)
+
+    def inputs(place: Any) -> Any:
+        """Along an axis, how many go to a point."""
+        return select(place < scheme.side - points, 2, 1) if scheme.side > points else 1
+
+    def panel(point: Any, f: Any, down: Any, across: Any) -> Pointer:
+        i, j = divmod(point, points)
+        row = minimum(i + down * points, points)
+        column = minimum(j + across * points, points)
+        matrix = row * len(scheme.kernel) + column
+        return filters.weights.view(torch.float32) + (matrix * filters.number + low + f) * words
+
+    def multiply_block(point: Any, f: Any, block: Any) -> Sums:
+        i, j = divmod(point, points)
+        is_last = f + filters.span >= plan.part
+        following = select(is_last, point + 1, point), select(is_last, 0, f + filters.span)
+        sums = Sums(filters, filters.span)
+        for down in loop(inputs(i)):
+            for across in loop(inputs(j)):
+                source = (i + down * points) * scheme.side + j + across * points
+                rows = Rows.evenly(tiles.at(source, block * filters.rows), tiles.step, filters.rows)
+                upcoming = None
+                if plan.streams_weights:
+                    after = panel(*following, down, across)
+                    upcoming = Stream.of(after, filters.span, words, block, blocks)
+                sums.add(rows, panel(point, f, down, across), words, upcoming)
+        return sums
+
+    for point in loop(points**2):
+        for f, _ in spans(plan.part, filters.span):
+            for block in loop(blocks):
+                out = products.at(point, block * filters.rows) + f
+                for n, c, total in multiply_block(point, f, block):
+                    (out + (n * products.step + c)).store(total)
+
+
+@Kernel
+def transform_tiles(
+    worker: Worker, x: Map, scheme: str, first: Dynamic, count: Dynamic, tiles: Tiles
+) -> None:
+    """Some tiles, for all threads to read."""
+    prepare(worker.scratch)
+    for n in worker.share(count):
+        tile_in(x, SCHEMES[scheme], first + n, tiles, n, worker.scratch)
+
+
+@Kernel
+def convolve_tiles(
+    worker: Worker,
+    tiles: Tiles,
+    first: Dynamic,
+    count: Dynamic,
+    group: Dynamic,
+    plan: Plan,
+    filters: Filters,
+    ending: Ending,
+) -> None:
+    """Threads take different parts of the filters, so that each weight is fetched once."""
+    scheme = SCHEMES[plan.scheme]
+    products = _products(worker.scratch, plan, group)
+    groups = ceil_div(count, group)
+    for piece in worker.share(filters.number // plan.part * groups):
+        low = piece // groups * plan.part
+        start = piece % groups * group
+        members = minimum(group, count - start)
+        _multiply(tiles._replace(buffer=tiles.at(0, start)), members, plan, filters, low, products)
+        for n in loop(members):
+            tile_out(products, n, scheme, first + start + n, filters, low, ending, worker.scratch)
+
+
+@Kernel
+def fused(
+    worker: Worker, x: Map, count: Dynamic, group: int, plan: Plan, filters: Filters, ending: Ending
+) -> None:
+    """Threads take different tiles, a `group` at a time, so that those never leave their cache."""
+    scheme = SCHEMES[plan.scheme]
+    operand = filters.weights.dtype
+    products = _products(worker.scratch, plan, group)
+    after_products = (worker.scratch + products_bytes(plan, group) // 4).view(operand)
+    tiles = Tiles(after_products, x.channels, point_step(group, x.channels, operand))
+    prepare(worker.scratch)
+    start, stop = worker.part(count)
+    for first in loop(start, stop, group):
+        members = minimum(group, stop - first)
+        for n in loop(members):
+            tile_in(x, scheme, first + n, tiles, n, worker.scratch)
+        for low in loop(0, filters.number, plan.part):
+            _multiply(tiles, members, plan, filters, low, products)
+            for n in loop(members):
+                tile_out(products, n, scheme, first + n, filters, low, ending, worker.scratch)
