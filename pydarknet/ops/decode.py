@@ -1,5 +1,6 @@
 """From the tensors that enter the heads to boxes: one decode for detection, loss and export."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from pydarknet.model.graph import Graph
 from pydarknet.model.layers import Size
-from pydarknet.model.layers.arrays import Array, join, sigmoid
+from pydarknet.model.layers.arrays import Array, join
 from pydarknet.model.layers.heads import Head
 
 
@@ -86,10 +87,8 @@ class HeadDecoder(nn.Module):
         """The predictions on the host whose objectness passes. The rest are not decoded."""
         head = self.head
         raw = head.rows(x).numpy()
-        objectness = raw[..., head.box_fields]
-        if head.logistic:
-            objectness = sigmoid(objectness)
-        passes = objectness > (thresh if head.needs_objectness else -1)
+        least = _logit(thresh) if head.logistic else thresh
+        passes = raw[..., head.box_fields] > (least if head.needs_objectness else -math.inf)
         places = np.unravel_index(passes.ravel().nonzero()[0], passes.shape)
         image, row, column, slot = places
         rows = head.activate(raw[places])
@@ -162,6 +161,12 @@ def shortlisted(shortlist: np.ndarray, thresh: float) -> Candidates:
     images, places = (shortlist[..., 0] > thresh).nonzero()
     rows = shortlist[images, places]
     return Candidates.passing(images, rows[:, 1:5], rows[:, 5:], thresh)
+
+
+def _logit(chance: float) -> float:
+    if not 0 < chance < 1:
+        return math.inf if chance >= 1 else -math.inf
+    return math.log(chance / (1 - chance))
 
 
 def _pooled(each: Sequence[Predictions]) -> Predictions:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -85,22 +85,16 @@ class Backend:
 
         return start
 
-    @contextmanager
-    def exclusive(self) -> Iterator[None]:
+    def exclusive(self) -> AbstractContextManager[object]:
         """Around any use of the device."""
         forking.claim(self.device)
-        with ExitStack() as stack:
-            if self.device.type == "mps":
-                stack.enter_context(_MPS_LOCK)
-            yield
+        return _MPS_LOCK if self.device.type == "mps" else nullcontext()
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Around computing, whatever the caller's autograd and autocast are set to."""
-        with ExitStack() as stack:
-            stack.enter_context(self.exclusive())
-            stack.enter_context(torch.inference_mode())
-            kind = self.device.type
-            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-                stack.enter_context(torch.autocast(kind, enabled=False))
+        kind = self.device.type
+        is_autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        exact = torch.autocast(kind, enabled=False) if is_autocast else nullcontext()
+        with self.exclusive(), torch.inference_mode(), exact:
             yield

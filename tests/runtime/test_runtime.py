@@ -14,7 +14,6 @@ from pydarknet.runtime.cpu import onednn, selection
 from pydarknet.runtime.cpu.int8 import Int8Conv, LibraryInt8Conv
 from pydarknet.runtime.cpu.kernels import launch, target
 from pydarknet.runtime.engine import Engine
-from pydarknet.runtime.portable import FoldedConv
 from pydarknet.util import files
 
 CPU = torch.device("cpu")
@@ -34,6 +33,9 @@ def test_one_launch_replays_for_any_batch_size_and_caller(threads):
         "[conv] filters=24 activation=leaky [conv] filters=24 groups=24 size=3 pad=1 "
         "activation=mish [maxpool] size=3 [conv] filters=8 activation=linear [shortcut] from=-5 "
         "[route] layers=-1,-4 [upsample] [maxpool] stride=2 [route] layers=-1 groups=4 group_id=1 "
+        "[avgpool] [conv] filters=8 activation=logistic [scale_channels] from=-3 [sam] from=-4 "
+        "[route] layers=-1,-2 [shortcut] from=-2 activation=leaky "
+        "[conv] filters=8 [shortcut] from=-2 activation=relu "
     )
     layers = "[conv] filters=8 size=3 pad=1 " + unit * 3
     network = random_network(graph_of(layers, "width=13 height=9 channels=8"))
@@ -119,17 +121,26 @@ def test_lower_precisions_keep_accuracy(precision, allowed, shared, tiny, cli):
     detector = Detector.load("a.pt", precision=precision, device="cpu")
     assert evaluate(shared / "data/coco/coco.data", detector).map > 0.4424 - allowed
 
-    def is_lowered(module):
-        if precision == "int8":
-            return isinstance(module, Int8Conv | LibraryInt8Conv)
-        return isinstance(module, FoldedConv) and module.dtype == torch.bfloat16
+    def share(is_lowered):
+        lowered = filter(is_lowered, detector.engine.modules.blocks)
+        return sum(module.layer.flops() for module in lowered) / detector.graph.flops
 
-    lowered = filter(is_lowered, detector.engine.modules.modules())
-    assert sum(module.layer.flops() for module in lowered) > 0.75 * detector.graph.flops
+    def is_int8(module):
+        return isinstance(module, Int8Conv | LibraryInt8Conv)
+
+    assert share(lambda x: is_int8(x) or getattr(x, "dtype", None) == torch.bfloat16) > 0.75
+    assert share(is_int8) > 0.1 if precision == "int8" else share(is_int8) == 0
     images = torch.rand(1, 3, 416, 416)
     ours = detector.engine(images)[0]
     exact = Network.load("a.pt")(images)[0]
     assert 1e-3 < (ours - exact).norm() / exact.norm() < 0.2
+
+
+def test_int8_says_when_it_cannot_help(shared, dog, caplog):
+    require("int8")
+    model = shared / "models/yolo-fastest-1.1.cfg", shared / "models/yolo-fastest-1.1.weights"
+    Detector.load(*model, precision="int8", calibration=dog, device="cpu")
+    assert "too small to gain from int8" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ _EXCHANGED_BYTES = 8e9
 """Written by one core and read by the others."""
 _MEMORY_BYTES = 16e9
 _THREADS_THAT_FILL_MEMORY = 3
-_TORCH_CALL_SECONDS = 80e-6
+TORCH_CALL_SECONDS = 80e-6
 """With the segments that it parts, and the routes that must then be copied."""
 
 
@@ -45,8 +45,11 @@ def seconds(layer: Convolutional, method: Method) -> float:
     """An estimate, for one image."""
     if method.scheme:
         return _winograd_seconds(layer, method)
-    products = _product_seconds(layer.flops(), layer, method)
-    return 1.2 * products + _TORCH_CALL_SECONDS if method.algorithm == "torch" else products
+    if method.algorithm != "torch":
+        return _product_seconds(layer.flops(), layer, method)
+    channels = layer.inputs[0].channels
+    padding = 1 + -channels % 16 / channels  # oneDNN takes channels by the vector.
+    return 1.2 * _product_seconds(layer.flops() * padding, layer, method) + TORCH_CALL_SECONDS
 
 
 def _product_seconds(flops: float, layer: Convolutional, method: Method) -> float:

@@ -13,11 +13,12 @@ from pydarknet.model.layers import Layer
 from pydarknet.model.layers.convolution import Convolutional
 from pydarknet.model.weights import Ranges
 from pydarknet.network import ModuleGraph
-from pydarknet.ops.resize import CANVAS_GREY, Fit
+from pydarknet.ops.resize import Fit
 from pydarknet.runtime.backend import Backend, Function
 from pydarknet.runtime.cpu import int8, memory, separable
-from pydarknet.runtime.cpu.kernels import launch, maps, target
-from pydarknet.runtime.cpu.moves import MOVES
+from pydarknet.runtime.cpu.kernels import launch, target
+from pydarknet.runtime.cpu.light_layers import LIGHT_LAYERS
+from pydarknet.runtime.cpu.resize import network_input
 from pydarknet.runtime.cpu.segments import Segmented
 from pydarknet.runtime.cpu.selection import AlgorithmSelector
 from pydarknet.runtime.portable import FoldedConv
@@ -36,10 +37,9 @@ class CpuBackend(Backend):
         self.has_kernels = (compile or is_int8 or not brief) and launch.available()
         if is_int8 and not self.has_kernels:
             raise DarknetError("int8 needs our kernels, and so llvmlite and a torch with OpenMP.")
-        operands = [torch.float32]
-        if precision != "fp32" and target.multiplies(torch.bfloat16):
-            operands.append(torch.bfloat16)
-        is_all_ours = self.has_kernels and (precision == "fp32" or len(operands) > 1)
+        is_narrow = precision != "fp32" and target.multiplies(torch.bfloat16)
+        operands = [torch.float32, torch.bfloat16] if is_narrow else [torch.float32]
+        is_all_ours = self.has_kernels and (precision == "fp32" or is_narrow)
         if not (brief or is_all_ours) and graph.largest_map_bytes > memory.LARGEST_REUSED_MAP:
             memory.keep_freed_memory()
         self._selector = AlgorithmSelector(
@@ -48,6 +48,10 @@ class CpuBackend(Backend):
             ranges=ranges if is_int8 else {},
             measure=compile or not target.IS_X86,  # Our estimates are from x86.
         )
+        convolutions = [layer for layer in graph.layers if isinstance(layer, Convolutional)]
+        worthwhile = sum(layer.flops() for layer in convolutions if int8.is_worthwhile(layer))
+        if is_int8 and worthwhile < graph.flops / 2:
+            log.warning("This network's layers are too small to gain from int8.")
 
     def convolution(
         self, layer: Convolutional, weight: Tensor, bias: Tensor, dtype: torch.dtype
@@ -55,7 +59,7 @@ class CpuBackend(Backend):
         return self._selector.convolution(layer, weight, bias, dtype)
 
     def substitute(self, layer: Layer) -> nn.Module | None:
-        for kind in MOVES if self.has_kernels else ():
+        for kind in LIGHT_LAYERS if self.has_kernels else ():
             if kind.accepts(layer):
                 return kind(layer)
         return None
@@ -79,26 +83,4 @@ class CpuBackend(Backend):
     def resize(self, images: Sequence[np.ndarray], fits: Sequence[Fit]) -> Tensor:
         if not self.has_kernels:
             return super().resize(images, fits)
-        channels = self.graph.image.channels
-        width, height = fits[0].canvas
-        batch = np.empty((len(images), height, width, channels), np.float32)
-        for canvas, pixels, fit in zip(batch, images, fits, strict=True):
-            if pixels.shape != (fit.source[1], fit.source[0], channels):
-                raise DarknetError(f"Expected {channels} channels of {fit.source}: {pixels.shape}.")
-            if fit.inner != fit.canvas:
-                canvas.fill(CANVAS_GREY)
-            rows = fit.rows
-            columns = fit.columns
-            maps.resample(
-                pixels=np.ascontiguousarray(pixels, np.uint8),
-                pitch=pixels[0].size,
-                channels=channels,
-                rows=maps.Taps(rows.before, rows.after, rows.weight, len(rows.weight)),
-                columns=maps.Taps(
-                    columns.before, columns.after, columns.weight, len(columns.weight)
-                ),
-                out=canvas[rows.span, columns.span],
-                out_pitch=width * channels,
-                scratch=4 * (pixels[0].size + 4),
-            )
-        return torch.from_numpy(batch.transpose(0, 3, 1, 2))
+        return network_input(images, fits, self.graph.image.channels)

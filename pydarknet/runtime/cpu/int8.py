@@ -44,6 +44,11 @@ def measure_ranges(network: Network, batches: Iterable[Tensor]) -> Ranges:
     return ranges
 
 
+def is_worthwhile(layer: Convolutional) -> bool:
+    """Small layers gain less from bytes than quantising costs, and than they do from fusion."""
+    return layer.flops() >= 20e6 and layer.groups == 1
+
+
 class Quantized(NamedTuple):
     """A convolution of bytes. Its result is `scales` times their sums, plus `bias`."""
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from pydarknet.network import ModuleGraph, Step
 from pydarknet.runtime.cpu.kernels.launch import recording
 from pydarknet.runtime.cpu.kernels.tape import Arenas, Tape
+from pydarknet.runtime.cpu.light_layers import LightLayer, VectorRoute
 from pydarknet.runtime.cpu.memory import dense, empty_map
-from pydarknet.runtime.cpu.moves import Move, VectorRoute
 
 _MOST_TAPES = 8
 Maps = dict[int, Tensor]
@@ -27,9 +27,10 @@ class Segment:
         self._steps = steps
         self._arenas = arenas
         members = [step.layer for step in steps]
-        self.spent = {source for step in steps for source in step.spent}
+        spent = {source for step in steps for source in step.spent}
         self.sources = sorted({source for step in steps for source in step.sources} - set(members))
-        self.results = [layer for layer in members if layer not in self.spent]
+        self.results = [layer for layer in members if layer not in spent]
+        self.spent = spent.intersection(self.sources)
         self._tape = functools.lru_cache(_MOST_TAPES)(self._record)
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
@@ -43,7 +44,7 @@ class Segment:
         with recording():
             maps = self._run(inputs, homes={})
         for layer, sources, _spent in self._steps:
-            has_residual = len(sources) > 1 and not isinstance(self._blocks[layer], Move)
+            has_residual = len(sources) > 1 and not isinstance(self._blocks[layer], LightLayer)
             if has_residual and maps[sources[1]].shape != maps[layer].shape:
                 # At another size than the cfg's, a residual may need torch to expand it.
                 return functools.partial(self._results, homes={})
@@ -100,7 +101,7 @@ class Segmented(nn.Module):
             outputs = part(*[live[source] for source in part.sources])
             live.update(zip(part.results, outputs, strict=True))
             for source in part.spent:
-                live.pop(source, None)
+                del live[source]
         return [live[layer] for layer in self.results]
 
 

@@ -5,7 +5,7 @@ import math
 import platform
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 import torch
@@ -17,11 +17,12 @@ from pydarknet.model.graph import Graph
 from pydarknet.model.layers.convolution import Convolutional
 from pydarknet.model.weights import Ranges
 from pydarknet.runtime.cpu import costs, int8
-from pydarknet.runtime.cpu.convolutions import TorchConv
+from pydarknet.runtime.cpu.convolutions import KernelConv, TorchConv
 from pydarknet.runtime.cpu.costs import Method
 from pydarknet.runtime.cpu.direct import DirectConv
 from pydarknet.runtime.cpu.kernels import target
 from pydarknet.runtime.cpu.kernels.schemes import SCHEMES
+from pydarknet.runtime.cpu.kernels.tape import Arenas, Tape
 from pydarknet.runtime.cpu.memory import empty_map
 from pydarknet.runtime.cpu.separable import DepthwiseConv
 from pydarknet.runtime.cpu.winograd import FusedWinograd, StreamedWinograd, Winograd
@@ -117,7 +118,7 @@ class AlgorithmSelector:
     def _ranked(self, layer: Convolutional, dtype: torch.dtype) -> list[Method]:
         """Those that can compute a layer within the memory that is left, quickest first."""
         possible = [*methods(layer, self._operands), Method("torch", dtype)]
-        if layer.index in self._ranges and layer.groups == 1:
+        if layer.index in self._ranges and int8.is_worthwhile(layer):
             possible.append(Method("torch", torch.uint8))
             if target.multiplies(torch.uint8) and DirectConv.accepts(layer, torch.uint8):
                 possible.append(Method("direct", torch.uint8))
@@ -132,15 +133,23 @@ def _growth(layer: Convolutional, method: Method) -> float:
 def _fastest(modules: dict[str, FoldedConv], usual: str, x: Tensor) -> str:
     is_large = math.prod(modules[usual].layer.kernel_shape) > 100_000
     evictor = torch.zeros(16 << 20 if is_large else 0, dtype=torch.float32, device="cpu")
+    calls = {name: _as_in_network(module, x) for name, module in modules.items()}
     laps: dict[str, list[float]] = {name: [] for name in modules}
     for _ in range(5):
-        for name, module in modules.items():
+        for name, (call, surcharge) in calls.items():
             # Inside a network, the input is in cache and a large kernel is not.
             evictor += 1
             x *= 1
             start = time.perf_counter()
-            module(x)
-            laps[name].append(time.perf_counter() - start)
+            call(x)
+            laps[name].append(time.perf_counter() - start + surcharge)
     seconds = {name: statistics.median(times) for name, times in laps.items()}
     seconds[usual] *= 1 - _NOISE
     return min(seconds, key=seconds.__getitem__)
+
+
+def _as_in_network(module: FoldedConv, x: Tensor) -> tuple[Callable[[Tensor], object], float]:
+    """How to call a module, and the seconds that it costs its neighbours."""
+    if isinstance(module, KernelConv):
+        return Tape(lambda source: [module(source)], [x], Arenas()), 0
+    return module, costs.TORCH_CALL_SECONDS

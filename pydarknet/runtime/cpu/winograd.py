@@ -1,6 +1,5 @@
 """3x3 convolutions with a fraction of the multiplications."""
 
-
 import torch
 from torch import Tensor
 

@@ -16,15 +16,14 @@ import platformdirs
 from pydarknet.errors import DarknetError
 from pydarknet.model.layers.activations import SLOPES
 from pydarknet.runtime.cpu.kernels import target
-from pydarknet.runtime.cpu.kernels.tracing import Int, trace
-from pydarknet.runtime.cpu.memory import CACHE_LINE
+from pydarknet.runtime.cpu.kernels.tracing import trace
 from pydarknet.util import writing
 
 _LOCK = threading.Lock()
 _UNREADABLE = (OSError, EOFError, zlib.error)
 
 
-def compiled(body: Callable[[Int, Int, Int], None], description: str) -> int:
+def compiled(body: Callable[..., None], description: str) -> int:
     """The address of a C function. Equal descriptions must mean equal code."""
     with _LOCK:
         return _compiler().address(body, description)
@@ -42,16 +41,14 @@ class _Compiler:
             features=target.features(), jit=True
         )
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), self._machine)
-        sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-        constants = SLOPES, CACHE_LINE  # All that kernels take from other folders.
-        self._context = _digest(
-            [triple, target.features(), llvmlite.__version__, sources, constants]
-        )
+        sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
+        sources.append(repr(SLOPES).encode())  # All that kernels take from other folders.
+        self._context = _digest([triple, target.features(), llvmlite.__version__, sources])
         # Not PYDARKNET_CACHE, which people share: whoever writes here decides what runs.
         self._folder = platformdirs.user_cache_path("pydarknet") / "kernels" / self._context
         self._addresses: dict[str, int] = {}
 
-    def address(self, body: Callable[[Int, Int, Int], None], description: str) -> int:
+    def address(self, body: Callable[..., None], description: str) -> int:
         name = f"kernel_{_digest([self._context, description])}"
         if name not in self._addresses:
             code = self._machine_code(body, name)
@@ -60,7 +57,7 @@ class _Compiler:
             self._addresses[name] = self._engine.get_function_address(name)
         return self._addresses[name]
 
-    def _machine_code(self, body: Callable[[Int, Int, Int], None], name: str) -> bytes:
+    def _machine_code(self, body: Callable[..., None], name: str) -> bytes:
         path = self._folder / f"{name}.gz"  # For its checksum.
         with suppress(*_UNREADABLE):
             if code := gzip.decompress(path.read_bytes()):

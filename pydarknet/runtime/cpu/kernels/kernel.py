@@ -11,12 +11,10 @@ import torch
 from torch import Tensor
 
 from pydarknet.runtime.cpu.kernels.compiling import compiled
-from pydarknet.runtime.cpu.kernels.launch import Job, submit
+from pydarknet.runtime.cpu.kernels.launch import Argument, Job, submit
 from pydarknet.runtime.cpu.kernels.tracing import Dynamic, Int, loop
 from pydarknet.runtime.cpu.kernels.vectors import Pointer
 from pydarknet.runtime.cpu.memory import CACHE_LINE
-
-_BYTES = torch.empty(0, dtype=torch.uint8, device="cpu")
 
 
 class Worker(NamedTuple):
@@ -37,11 +35,15 @@ class Worker(NamedTuple):
         return loop(*self.part(count))
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class _Blank:
     """The place of what is read at run time: the address of values of a type, or else a number."""
 
     dtype: torch.dtype | None
+
+
+_blank = functools.cache(_Blank)
+"""With one of each, forms are quick to compare."""
 
 
 class Kernel:
@@ -56,33 +58,32 @@ class Kernel:
         self._address = functools.cache(self._compile)
 
     def __call__(self, scratch: int = 0, **arguments: Any) -> None:
-        scratch += -scratch % CACHE_LINE
-        job: Job = [_BYTES.new_empty(torch.get_num_threads(), 1, 1, scratch), scratch]
+        values: list[Argument] = []
         hints = self._work.__annotations__
-        form = tuple((name, _form(x, hints[name], job)) for name, x in arguments.items())
-        submit([self._address(form), *job])
+        form = tuple((name, _form(x, hints[name], values)) for name, x in arguments.items())
+        submit(Job([self._address(form), *values], scratch + -scratch % CACHE_LINE))
 
     def _compile(self, form: tuple[tuple[str, Any], ...]) -> int:
-        def body(job: Int, thread: Int, threads: Int) -> None:
+        def body(job: Int, thread: Int, threads: Int, scratch: Int) -> None:
             words = ((Pointer.at(job, torch.int64) + n).integer() for n in itertools.count(1))
-            scratch = Pointer.at(next(words) + next(words) * thread, torch.float32)
+            worker = Worker(thread, threads, Pointer.at(scratch, torch.float32))
             arguments = {name: _filled(x, words) for name, x in form}
-            self._work(Worker(thread, threads, scratch), **arguments)
+            self._work(worker, **arguments)
 
         return compiled(body, f"{self._work.__name__} {form}")
 
 
-def _form(value: Any, hint: Any, job: Job) -> Any:
-    """An argument with blanks in it. What fills them is added to the job."""
+def _form(value: Any, hint: Any, values: list[Argument]) -> Any:
+    """An argument with blanks in it. What fills them is added to `values`."""
     if isinstance(value, tuple):
         hints = type(value).__annotations__.values()
-        return type(value)(*(_form(x, each, job) for x, each in zip(value, hints, strict=True)))
+        return type(value)(*(_form(x, each, values) for x, each in zip(value, hints, strict=True)))
     if isinstance(value, np.ndarray):
-        job.append(value)
-        return _Blank(_torch_type(value.dtype))
+        values.append(value)
+        return _blank(_torch_type(value.dtype))
     if isinstance(value, Tensor) or hint is Dynamic:
-        job.append(value)
-        return _Blank(value.dtype if isinstance(value, Tensor) else None)
+        values.append(value)
+        return _blank(value.dtype if isinstance(value, Tensor) else None)
     return value
 
 

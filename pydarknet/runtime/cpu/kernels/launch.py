@@ -8,6 +8,7 @@ import logging
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,9 +21,16 @@ from pydarknet.runtime.cpu.kernels.vectors import Pointer
 
 log = logging.getLogger(__name__)
 Argument = Tensor | np.ndarray | int
-Job = list[Argument]
-"""A kernel's address, and then the numbers that it reads. Tensors stand for their addresses."""
 _JOB_LENGTH = 32
+
+
+class Job(NamedTuple):
+    """One call of a kernel."""
+
+    arguments: list[Argument]
+    """Its address, and then the numbers that it reads. Tensors stand for their addresses."""
+    scratch: int
+    """The bytes that each thread needs, in whole cache lines."""
 
 
 class _ThreadState(threading.local):
@@ -47,7 +55,8 @@ def available() -> bool:
 def submit(job: Job) -> None:
     """Run it now, unless this thread is recording."""
     if _state.recorded is None:
-        launch(as_numbers([job]))
+        scratch = torch.empty(torch.get_num_threads(), job.scratch, dtype=torch.uint8, device="cpu")
+        launch(as_numbers([job]), scratch.data_ptr(), job.scratch, len(scratch))
     else:
         _state.recorded.append(job)
 
@@ -65,8 +74,8 @@ def recording() -> Iterator[list[Job]]:
 def as_numbers(jobs: Sequence[Job]) -> np.ndarray:
     """Jobs as `launch` takes them."""
     numbers = np.zeros((len(jobs), _JOB_LENGTH), np.int64)
-    for row, job in zip(numbers, jobs, strict=True):
-        row[: len(job)] = [x if isinstance(x, int) else _address(x) for x in job]
+    for row, (arguments, _) in zip(numbers, jobs, strict=True):
+        row[: len(arguments)] = [x if isinstance(x, int) else _address(x) for x in arguments]
     return numbers
 
 
@@ -74,17 +83,19 @@ def _address(values: Tensor | np.ndarray) -> int:
     return values.ctypes.data if isinstance(values, np.ndarray) else values.data_ptr()
 
 
-def launch(jobs: np.ndarray) -> None:
-    """Run jobs one after another, each on all threads."""
+def launch(jobs: np.ndarray, scratch: int, scratch_step: int, threads: int) -> None:
+    """Run jobs one after another. A thread keeps its scratch throughout, and so in its cache."""
     runtime = openmp.runtime()
     assert runtime
-    request = np.array([_address(jobs), len(jobs), *runtime.addresses], np.int64)
-    runtime.fork(_region(runtime.is_gnu), _address(request), torch.get_num_threads())
+    request = np.array(
+        [_address(jobs), len(jobs), scratch, scratch_step, *runtime.addresses], np.int64
+    )
+    runtime.fork(_region(runtime.is_gnu), _address(request), threads)
 
 
 @functools.cache
 def _region(is_gnu: bool) -> int:
-    def gnu(request: Int, _: Int, __: Int) -> None:
+    def gnu(request: Int) -> None:
         _run_jobs(request, identity=0)
 
     def intel(identity: Int, _: Int, request: Int) -> None:
@@ -94,12 +105,13 @@ def _region(is_gnu: bool) -> int:
 
 
 def _run_jobs(request: Int, identity: Int | int) -> None:
-    words = (Pointer.at(request, torch.int64) + n for n in range(6))
-    jobs, count, own_number, team_size, barrier, location = map(Pointer.integer, words)
+    words = ((Pointer.at(request, torch.int64) + n).integer() for n in range(8))
+    jobs, count, scratch, scratch_step, own_number, team_size, barrier, location = words
     thread = call(own_number)
     threads = call(team_size)
+    own_scratch = scratch + thread * scratch_step
     for step in loop(count):
         with when(step > 0):
             call(barrier, location, identity)
         job = jobs + 8 * _JOB_LENGTH * step
-        call(Pointer.at(job, torch.int64).integer(), job, thread, threads)
+        call(Pointer.at(job, torch.int64).integer(), job, thread, threads, own_scratch)

@@ -1,15 +1,15 @@
 """Kernels that make one pass over a map."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydarknet.runtime.cpu.kernels.activations import activated, finish
-from pydarknet.runtime.cpu.kernels.arguments import Buffer, Ending, Map, Quantization, Window
+from pydarknet.runtime.cpu.kernels.arguments import Ending, Map, Quantization, Window
 from pydarknet.runtime.cpu.kernels.kernel import Kernel, Worker
 from pydarknet.runtime.cpu.kernels.target import LANES
 from pydarknet.runtime.cpu.kernels.tracing import (
-    Dynamic,
     Variable,
+    ceil_div,
     loop,
     maximum,
     minimum,
@@ -24,6 +24,14 @@ def vectors(channels: int) -> Iterator[tuple[Any, int]]:
     for start, length in spans(channels, 4 * LANES):
         for c in range(0, length, LANES):
             yield start + c, min(LANES, length - c)
+
+
+def run_of(length: Any) -> Iterator[tuple[Any, int]]:
+    """The same for a length that is known only later. The last few go one by one."""
+    whole = length - length % LANES
+    for start, stop, lanes in [(0, whole, LANES), (whole, length, 1)]:
+        for at in loop(start, stop, lanes):
+            yield at, lanes
 
 
 def clear(buffer: Pointer, length: Any) -> None:
@@ -52,10 +60,15 @@ def fill_row(
 
     width = select((row >= 0) & (row < x.height), x.width, 0)
     source = x.at(x.pixel(image, row))
-    for column in loop(width):
-        for c, lanes in vectors(x.channels):
-            value = (source + column * x.pitch + c).load(lanes)
-            write(column + padding, c, activated(value, activation))
+    is_one_run = x.pitch == x.channels == (pitch or x.channels) and not quantization
+    if is_one_run and x.channels % LANES:
+        for at, lanes in run_of(width * x.channels):
+            write(padding, at, activated((source + at).load(lanes), activation))
+    else:
+        for column in loop(width):
+            for c, lanes in vectors(x.channels):
+                value = (source + column * x.pitch + c).load(lanes)
+                write(column + padding, c, activated(value, activation))
     if padding:
         for n in loop(x.width + 2 * padding - width):
             for c, lanes in spans(x.channels, LANES):
@@ -79,6 +92,36 @@ def activate(worker: Worker, x: Map, activation: str, ending: Ending) -> None:
     for pixel in worker.share(x.images * x.height * x.width):
         for c, lanes in spans(x.channels, LANES):
             finish((x.at(pixel) + c).load(lanes), activation, ending, pixel, 0, c)
+
+
+@Kernel
+def combine(
+    worker: Worker, x: Map, other: Map, adds: bool, is_one_pixel: bool, activation: str, out: Map
+) -> None:
+    """The sum or else the product of two maps. The other may have one pixel for each image."""
+    for line in worker.share(x.images * x.height):
+        for pixel in loop(line * x.width, (line + 1) * x.width):
+            terms = x.at(pixel), other.at(line // x.height if is_one_pixel else pixel)
+            for c, lanes in spans(x.channels, LANES):
+                a, b = ((term + c).load(lanes) for term in terms)
+                finish(a + b if adds else a * b, activation, Ending(out), pixel, 0, c)
+
+
+@Kernel
+def average(worker: Worker, x: Map, out: Map) -> None:
+    """Of each channel. Summing row by row keeps rounding small."""
+    lanes = min(LANES, x.channels)
+    pieces = ceil_div(x.channels, lanes)
+    for piece in worker.share(x.images * pieces):
+        image = piece // pieces
+        c = minimum(piece % pieces * lanes, x.channels - lanes)
+        total = Variable(Floats.zeros(lanes))
+        for row in loop(x.height):
+            line = Variable(Floats.zeros(lanes))
+            for pixel in loop(x.pixel(image, row), x.pixel(image, row + 1)):
+                line.value += (x.at(pixel) + c).load(lanes)
+            total.value += line.value
+        (out.at(image) + c).store(total.value / Floats.of(x.height * x.width, lanes))
 
 
 @Kernel
@@ -121,42 +164,3 @@ def max_pool(worker: Worker, x: Map, window: Window, padding: int, out: Map) -> 
         for column in loop(out.width):
             target = out.at(line * out.width + column)
             pool(worker.scratch, x.channels, inside(column, x.width), target)
-
-
-class Taps(NamedTuple):
-    """For each pixel along an axis: two source pixels, and the weight of the second."""
-
-    before: Buffer
-    after: Buffer
-    weight: Buffer
-    length: Dynamic
-
-
-@Kernel
-def resample(
-    worker: Worker,
-    pixels: Buffer,
-    pitch: Dynamic,
-    channels: int,
-    rows: Taps,
-    columns: Taps,
-    out: Buffer,
-    out_pitch: Dynamic,
-) -> None:
-    """Blend BGR bytes into RGB floats in 0..1: two rows into scratch, then along that."""
-    whole = pitch - pitch % LANES
-    order = [2, 1, 0, 3][:channels] if channels > 1 else [0]
-    for y in worker.share(rows.length):
-        top = pixels + (rows.before + y).integer() * pitch
-        bottom = pixels + (rows.after + y).integer() * pitch
-        for start, stop, lanes in [(0, whole, LANES), (whole, pitch, 1)]:
-            down = (rows.weight + y).broadcast(lanes)
-            for at in loop(start, stop, lanes):
-                upper = (top + at).load(lanes)
-                lower = (bottom + at).load(lanes)
-                (worker.scratch + at).store((upper + down * (lower - upper)) * (1 / 255))
-        for x in loop(columns.length):
-            left = (worker.scratch + (columns.before + x).integer() * channels).load(4)
-            right = (worker.scratch + (columns.after + x).integer() * channels).load(4)
-            value = left + (columns.weight + x).broadcast(4) * (right - left)
-            (out + y * out_pitch + x * channels).store(value.pick(order))

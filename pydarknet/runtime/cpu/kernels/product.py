@@ -11,7 +11,8 @@ from pydarknet.runtime.cpu.kernels.tracing import Variable, ceil_div, loop, mini
 from pydarknet.runtime.cpu.kernels.vectors import Floats, Pointer
 from pydarknet.runtime.cpu.memory import CACHE_LINE
 
-_UNROLLING = 2
+_MOST_UNROLLED = 9
+"""A row of the first layer's window. Longer runs go two steps at a time."""
 
 
 class Stream(NamedTuple):
@@ -66,7 +67,7 @@ class Sums:
         for first, length in spans(depth, CACHE_LINE // 4 if rows.ahead else depth):
             for row in rows.starts if rows.ahead else ():
                 ((row + rows.ahead).view(torch.float32) + first).prefetch()
-            for start, steps in spans(length, _UNROLLING):
+            for start, steps in spans(length, length if length <= _MOST_UNROLLED else 2):
                 for step in (first + start + n for n in range(steps)):
                     if upcoming:
                         (upcoming.start + step * upcoming.pace).prefetch()

@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from pydarknet.runtime.cpu.kernels.launch import as_numbers, launch, recording
@@ -60,7 +61,7 @@ class Tape:
         uses = [
             (step, place, x)
             for step, job in enumerate(jobs)
-            for place, x in enumerate(job)
+            for place, x in enumerate(job.arguments)
             if isinstance(x, Tensor) and x.ndim == 4
         ]
         outer = {_base(x): x for x in [*sources, *results]}
@@ -76,7 +77,7 @@ class Tape:
         for base, allocation in zip(lifetimes, allocations, strict=True):
             homes[base] = _ARENA, allocation.start
 
-        self._constants = [x for job in jobs for x in job if isinstance(x, np.ndarray)]
+        self._constants = [x for job in jobs for x in job.arguments if isinstance(x, np.ndarray)]
         self._numbers = as_numbers(jobs)
         self._origins = np.full_like(self._numbers, _ABSOLUTE)
         for step, place, x in uses:
@@ -84,7 +85,8 @@ class Tape:
             self._origins[step, place] = origin
             self._numbers[step, place] += start - _base(x)
         self._arenas = arenas
-        self._arena_bytes = max((allocation.stop for allocation in allocations), default=0)
+        self._map_bytes = max((allocation.stop for allocation in allocations), default=0)
+        self._scratch_bytes = max((job.scratch for job in jobs), default=0)
         fresh = list(outer.values())[len(sources) :]
         self._fresh = [(x.untyped_storage().nbytes() // x.itemsize, x.dtype) for x in fresh]
         self._views = [
@@ -93,9 +95,11 @@ class Tape:
 
     def __call__(self, *sources: Tensor) -> list[Tensor]:
         outer = [*sources, *(sources[0].new_empty(n, dtype=dtype) for n, dtype in self._fresh)]
-        with self._arenas.borrowed(self._arena_bytes) as arena:
+        threads = torch.get_num_threads()
+        with self._arenas.borrowed(self._map_bytes + threads * self._scratch_bytes) as arena:
             origins = np.array([0, arena.data_ptr(), *(x.data_ptr() for x in outer)], np.int64)
-            launch(self._numbers + origins[self._origins])
+            scratch = arena.data_ptr() + self._map_bytes
+            launch(self._numbers + origins[self._origins], scratch, self._scratch_bytes, threads)
         return [
             outer[n].as_strided(shape, strides, outer[n].storage_offset() + start)
             for n, shape, strides, start in self._views

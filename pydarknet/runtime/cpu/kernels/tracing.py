@@ -194,10 +194,11 @@ def call(address: Int, *arguments: Any) -> Int:
     return Int(builder().sext(result, WORD))
 
 
-def trace(body: Callable[[Int, Int, Int], None], name: str) -> str:
-    """LLVM's code for a C function of three whole numbers."""
+def trace(body: Callable[..., None], name: str) -> str:
+    """LLVM's code for a C function of whole numbers."""
     module = ir.Module()
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [WORD] * 3), name)
+    parameters = [WORD] * body.__code__.co_argcount
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), parameters), name)
     function.attributes.add("nounwind")
     variables = function.append_basic_block()
     start = function.append_basic_block()

@@ -44,6 +44,12 @@ class Floats(Value):
         """A constant."""
         return cls(ir.VectorType(_FLOAT, lanes)(None))
 
+    @classmethod
+    def of(cls, number: Int, lanes: int) -> "Floats":
+        """A whole number in every lane."""
+        value = builder().sitofp(number.code, _FLOAT)
+        return cls(builder().bitcast(value, ir.VectorType(_FLOAT, 1))).pick([0] * lanes)
+
     @property
     def lanes(self) -> int:
         """Its length."""
