@@ -11,6 +11,7 @@ import click
 from pydarknet.cli import options
 from pydarknet.cli.console import table
 from pydarknet.errors import DarknetError
+from pydarknet.export.onnx_options import OPSETS
 from pydarknet.model.graph import Anchors, Graph, format_size
 from pydarknet.model.layers.activations import ACTIVATIONS
 from pydarknet.model.layers.heads import BOX_LOSSES
@@ -55,7 +56,7 @@ def info(cfg: str, weights: str | None, size: str | None) -> None:
 @click.option("--end-to-end", is_flag=True, help="Put the resize and NMS inside the ONNX file.")
 @options.limits
 @click.option("--precision", type=click.Choice(["fp32", "fp16", "int8"]), default="fp32")
-@click.option("--opset", type=int, default=18, show_default=True, help="ONNX's, from 13.")
+@click.option("--opset", type=int, default=OPSETS[-1], show_default=True, help=f"ONNX's, from {OPSETS[0]}.")
 @options.names
 @options.size
 @options.letterbox

@@ -36,7 +36,7 @@ def convert(
     thresh: float | None = None,
     nms: float | None = None,
     precision: str = "fp32",
-    opset: int = 18,
+    opset: int = OnnxOptions.opset,
     overwrite: bool = False,
 ) -> None:
     """Write a model in the format of `out`'s suffix. The options are those of the command."""

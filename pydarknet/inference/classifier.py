@@ -96,7 +96,7 @@ class Classifier(Predictor):
     def chances(self, images: Iterable[Picture]) -> Iterator[np.ndarray]:
         """For each of many images, every class's chance."""
         for batch in batched(ahead(self.read, images), self.engine.batch):
-            yield from self._run(batch).float().cpu().numpy()
+            yield from self._run(batch).numpy()
 
     def _run(self, images: Sequence[np.ndarray]) -> Tensor:
         if isinstance(self.engine, OnnxEngine) and self.engine.model.is_end_to_end:

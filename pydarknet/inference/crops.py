@@ -5,12 +5,10 @@ from pathlib import Path
 import numpy as np
 
 from pydarknet.inference.detections import Detections
-from pydarknet.inference.outputs import stem_of
+from pydarknet.inference.outputs import frame_suffix, stem_of
 from pydarknet.media import saving
 from pydarknet.util import files, writing
 from pydarknet.util.naming import Namer, safe_name
-
-_LONGEST_JPEG_SIDE = 65_500
 
 
 class Crops:
@@ -24,9 +22,7 @@ class Crops:
         self._namers: dict[str, Namer] = {}
 
     def __call__(self, found: Detections) -> None:
-        stem = safe_name(stem_of(found))
-        if found.frame:
-            stem += f"_{found.frame:06}"
+        stem = safe_name(stem_of(found)) + frame_suffix(found)
         for number, (name, pixels) in enumerate(zip(found.names, found.crops(), strict=True), 1):
             if pixels.size:
                 self._save(name, f"{stem}_{number}", pixels)
@@ -34,7 +30,7 @@ class Crops:
     def _save(self, name: str, stem: str, pixels: np.ndarray) -> None:
         if name not in self._namers:
             self._namers[name] = Namer(self._folders.claim(safe_name(name)))
-        is_long = max(pixels.shape) > _LONGEST_JPEG_SIDE
+        is_long = max(pixels.shape) > saving.LONGEST_SIDES["JPEG"]
         kind, suffix = ("PNG", ".png") if is_long else ("JPEG", ".jpg")
         data = saving.encode(pixels, kind)
 

@@ -75,12 +75,17 @@ def stem_of(found: Detections) -> str:
     return re.sub(r"[^\w.-]+", "_", stem) if is_url(str(found.source)) else stem
 
 
+def frame_suffix(found: Detections) -> str:
+    """What tells apart the files that are made from one video."""
+    return f"_{found.frame:06}" if found.frame else ""
+
+
 def label_folder(folder: Path, overwrite: bool) -> Sink:
     """A Darknet label file per image or frame, with boxes cut to the image."""
     namer = Namer(folder)
 
     def write(found: Detections) -> None:
-        stem = f"{stem_of(found)}_{found.frame:06}" if found.frame else stem_of(found)
+        stem = stem_of(found) + frame_suffix(found)
         path = namer.claim(stem, ".txt")
         if path.stem != stem:
             log.warning(f"Another input has that name, so the labels of {found.source} are {path}.")

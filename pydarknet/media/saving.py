@@ -16,7 +16,7 @@ from pydarknet.util import files, writing
 
 _MARK = "Drawn by pydarknet"
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "AVIF", "PPM", "GIF")
-_LONGEST_SIDES = {"JPEG": 65_500, "WEBP": 16_383, "GIF": 65_535}
+LONGEST_SIDES = {"JPEG": 65_500, "WEBP": 16_383, "GIF": 65_535}
 
 
 def mark_for(source: files.PathLike | None) -> str:
@@ -48,7 +48,7 @@ def save(path: files.PathLike, pixels: np.ndarray, mark: str | None = _MARK) -> 
     if kind not in _FORMATS:
         raise DarknetError(f"{path} needs a picture's suffix, such as .jpg or .png.")
     side = max(images.size_of(pixels))
-    if side > _LONGEST_SIDES.get(kind, side):
+    if side > LONGEST_SIDES.get(kind, side):
         raise DarknetError(f"Cannot write {path}: a {kind} cannot have a side of {side:,} pixels.")
     writing.write_bytes(path, encode(pixels, kind, mark))
 

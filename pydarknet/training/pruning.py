@@ -77,8 +77,10 @@ def _importance(
     total = torch.zeros(units.count, device=device)
 
     def watch(places: Tensor, _: object, __: object, output: Tensor) -> None:
+        values = output.detach()  # A hook that holds its own tensor is never freed.
+
         def add(gradient: Tensor) -> None:
-            effects.index_add_(1, places, (gradient * output.detach()).sum((2, 3)))
+            effects.index_add_(1, places, (gradient * values).sum((2, 3)))
 
         if output.requires_grad:
             output.register_hook(add)

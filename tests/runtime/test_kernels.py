@@ -73,7 +73,7 @@ def test_each_way_to_convolve(algorithm, scheme, precision, threads, request):
     graph, block, weight, bias = random_layer(random, algorithm, scheme)
     offered = [Method("torch"), *selection.methods(block.layer, operands)]
     method = [each for each in offered if (each.algorithm, each.scheme) == (algorithm, scheme)][-1]
-    selector = selection.AlgorithmSelector(graph, operands, {}, measure=False)
+    selector = selection.AlgorithmSelector(graph, operands, {})
     conv = selector.build(method, block.layer, weight, bias, dtype)
 
     x = (3 * torch.randn(random.integers(1, 4), *graph.image)).to(dtype)
@@ -130,6 +130,13 @@ def test_activations_hold_at_extremes():
         out = x.clone().view(1, -1, 1, 1)
         maps.activate(x=as_map(out), activation=name, ending=ending_of(out, None))
         torch.testing.assert_close(out.flatten(), function(x), rtol=1e-6, atol=1e-9)
+
+
+def test_denormals_count_as_zero_only_inside():
+    x = as_map(torch.full((1, 16, 1, 1), -1e-40))
+    maps.activate(x=x, activation="leaky", ending=ending_of(x.buffer, None))
+    assert (x.buffer == 0).all() == target.IS_X86
+    assert (torch.full([1 << 20], 1e-40) / 2 > 0).all()
 
 
 @pytest.mark.parametrize(("seed", "threads"), list(enumerate([1, 2, 3] * 4)), indirect=["threads"])

@@ -10,7 +10,7 @@ from conftest import SHAPES, SHAPES_PICTURE, assert_same, graph_of, random_netwo
 
 from pydarknet import DarknetError, Detector, Network, evaluate
 from pydarknet.runtime import devices
-from pydarknet.runtime.cpu import onednn, selection
+from pydarknet.runtime.cpu import onednn, selection, tuning
 from pydarknet.runtime.cpu.int8 import Int8Conv, LibraryInt8Conv
 from pydarknet.runtime.cpu.kernels import launch, target
 from pydarknet.runtime.engine import Engine
@@ -61,7 +61,7 @@ def test_other_cpus_get_the_kernels_by_timing_once(monkeypatch, detector):
     monkeypatch.setattr(onednn, "available", lambda: False)
     monkeypatch.setattr(target, "IS_X86", False)
     timed = []
-    monkeypatch.setattr(selection, "_fastest", lambda _, usual, x: timed.append(usual) or usual)
+    monkeypatch.setattr(tuning, "_fastest", lambda _, usual, x: timed.append(usual) or usual)
     for _ in range(2):
         ours = Detector.load(SHAPES, device="cpu")
         assert_same(ours(SHAPES_PICTURE), detector(SHAPES_PICTURE))
@@ -108,7 +108,7 @@ def test_compile_measures_once(monkeypatch, detector):
     )
     (cache,) = files.cache_folder().iterdir()
     assert json.loads(cache.read_text())
-    monkeypatch.setattr(selection, "_fastest", None)
+    monkeypatch.setattr(tuning, "_fastest", None)
     assert_same(
         Detector.load(SHAPES, compile=True, device="cpu")(SHAPES_PICTURE), detector(SHAPES_PICTURE)
     )

@@ -1,6 +1,8 @@
 """Removing channels, and `train --prune`."""
 
+import gc
 import re
+import weakref
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from test_properties import BACK, LAYERS, section, seeded
 from pydarknet import DarknetError, Detector, Network, evaluate, train
 from pydarknet.model.cfg import Cfg
 from pydarknet.model.graph import Graph
+from pydarknet.training import pruning
 from pydarknet.training.pruning import Figures, PruningReport
 from pydarknet.zoo.loading import load_graph
 from pydarknet.zoo.narrowing import Units
@@ -114,6 +117,20 @@ def test_the_whole_job_leaves_the_original_alone(shapes_data, cli):
     train(shapes_data, *model, iterations=40, callback=lambda x: x.iteration == 9, **options)
     resumed = train(shapes_data, *model, resume=True, **options)
     assert same(resumed.weights, "backup/shapes-pruned60_final.weights")
+
+
+def test_ranking_keeps_no_maps(shapes_data, monkeypatch):
+    monkeypatch.setattr(pruning, "ROUNDS", 1)
+    maps = []
+
+    def note(module, inputs, output):
+        if isinstance(output, torch.Tensor) and output.ndim == 4:
+            maps.append(weakref.ref(output))
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        train(shapes_data, SHAPES, recipe="fast", iterations=1, prune=0.6)
+    gc.collect()
+    assert maps and all(each() is None for each in maps)
 
 
 @pytest.mark.parametrize(("after", "warns"), [(0.88, False), (0.8, True)])

@@ -21,6 +21,7 @@ from pydarknet.runtime.cpu.light_layers import LIGHT_LAYERS
 from pydarknet.runtime.cpu.resize import network_input
 from pydarknet.runtime.cpu.segments import Segmented
 from pydarknet.runtime.cpu.selection import AlgorithmSelector
+from pydarknet.runtime.cpu.tuning import Tuner
 from pydarknet.runtime.portable import FoldedConv
 
 log = logging.getLogger(__name__)
@@ -42,11 +43,12 @@ class CpuBackend(Backend):
         is_all_ours = self.has_kernels and (precision == "fp32" or is_narrow)
         if not (brief or is_all_ours) and graph.largest_map_bytes > memory.LARGEST_REUSED_MAP:
             memory.keep_freed_memory()
+        self._tuner = Tuner() if compile or not target.IS_X86 else None  # Estimates are from x86.
         self._selector = AlgorithmSelector(
             graph,
             operands=operands if self.has_kernels else [],
             ranges=ranges if is_int8 else {},
-            measure=compile or not target.IS_X86,  # Our estimates are from x86.
+            tuner=self._tuner,
         )
         convolutions = [layer for layer in graph.layers if isinstance(layer, Convolutional)]
         worthwhile = sum(layer.flops() for layer in convolutions if int8.is_worthwhile(layer))
@@ -65,7 +67,8 @@ class CpuBackend(Backend):
         return None
 
     def link(self, blocks: list[nn.Module], sources: list[list[int]], results: list[int]) -> None:
-        self._selector.save_timings()
+        if self._tuner:
+            self._tuner.save()
         int8.adopt_activations(blocks, sources, results)
         separable.fuse(blocks, sources, results)
         memory.return_freed_memory()

@@ -108,10 +108,8 @@ def fuse(blocks: list[Any], sources: Sources, results: list[int]) -> None:
         first = only_feeder(middle)
         if first is None or not is_pointwise(blocks[first]):
             continue
-        if (
-            blocks[first].filters.weights.nbytes + project.filters.weights.nbytes
-            <= _MOST_FUSED_BYTES
-        ):
+        weight_bytes = sum(x.filters.weights.nbytes for x in (blocks[first], project))
+        if weight_bytes <= _MOST_FUSED_BYTES:
             blocks[last] = InvertedResidual(blocks[first], blocks[middle], project)
             sources[last][0] = sources[first][0]
             sources[first].clear()

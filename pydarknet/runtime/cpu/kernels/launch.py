@@ -17,7 +17,7 @@ from torch import Tensor
 from pydarknet.runtime.cpu import openmp
 from pydarknet.runtime.cpu.kernels.compiling import compiled
 from pydarknet.runtime.cpu.kernels.tracing import Int, call, loop, when
-from pydarknet.runtime.cpu.kernels.vectors import Pointer
+from pydarknet.runtime.cpu.kernels.vectors import Pointer, without_denormals
 
 log = logging.getLogger(__name__)
 Argument = Tensor | np.ndarray | int
@@ -110,8 +110,9 @@ def _run_jobs(request: Int, identity: Int | int) -> None:
     thread = call(own_number)
     threads = call(team_size)
     own_scratch = scratch + thread * scratch_step
-    for step in loop(count):
-        with when(step > 0):
-            call(barrier, location, identity)
-        job = jobs + 8 * _JOB_LENGTH * step
-        call(Pointer.at(job, torch.int64).integer(), job, thread, threads, own_scratch)
+    with without_denormals():
+        for step in loop(count):
+            with when(step > 0):
+                call(barrier, location, identity)
+            job = jobs + 8 * _JOB_LENGTH * step
+            call(Pointer.at(job, torch.int64).integer(), job, thread, threads, own_scratch)

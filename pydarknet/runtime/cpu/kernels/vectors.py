@@ -1,12 +1,14 @@
 """Vectors of floats, and the memory that they come from. No index is checked against any bound."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from llvmlite import ir
 
+from pydarknet.runtime.cpu.kernels.target import IS_X86
 from pydarknet.runtime.cpu.kernels.tracing import (
     WORD,
     Int,
@@ -24,6 +26,8 @@ ROUNDER = 1.5 * 2**23
 """Adding this rounds a small float to a whole number, which then stands in the lowest bits."""
 _FLOAT = ir.FloatType()
 _INT32 = ir.IntType(32)
+_FLUSH_TO_ZERO = 0x8040
+"""The bits of MXCSR that do so for results and for operands."""
 _FAST = ("contract", "nsz")
 _DOT_PRODUCTS = {
     torch.bfloat16: "llvm.x86.avx512bf16.dpbf16ps",
@@ -85,6 +89,21 @@ class Floats(Value):
         total = self.bits() if operand == torch.uint8 else self
         result = intrinsic(name, total.code.type, total.code, x.bits().code, weights.bits().code)
         return Floats.from_bits(Int(result))
+
+
+@contextmanager
+def without_denormals() -> Iterator[None]:
+    """Count them as zeros meanwhile. Dead channels are full of them, and they stall an x86."""
+    if not IS_X86:
+        yield
+        return
+    usual = builder().alloca(_INT32)
+    flushing = builder().alloca(_INT32)
+    intrinsic("llvm.x86.sse.stmxcsr", ir.VoidType(), usual)
+    builder().store((Int(builder().load(usual)) | _FLUSH_TO_ZERO).code, flushing)
+    intrinsic("llvm.x86.sse.ldmxcsr", ir.VoidType(), flushing)
+    yield
+    intrinsic("llvm.x86.sse.ldmxcsr", ir.VoidType(), usual)
 
 
 @dataclass(frozen=True)
