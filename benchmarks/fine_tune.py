@@ -85,15 +85,17 @@ def pruning():
     rows = []
     for (name, data), share in zip(SETS.items(), (0.25, 0.4), strict=True):
         with tempfile.TemporaryDirectory() as folder:
-            options = SHORT | {"recipe": "fast", "precision": PRECISION, "backup": folder}
-            whole = train(data, WEIGHTS.with_suffix(".cfg"), WEIGHTS, **options)
-            before, after = train(
-                data, whole.cfg, whole.best_weights, prune=share, **options
-            ).pruning
-        scores = [f"{before.scores[key]:.1%} to {after.scores[key]:.1%}" for key in ("map", "ap")]
-        speed = f"{before.milliseconds:.1f} to {after.milliseconds:.1f}"
-        rows.append([name, share, *scores, f"{after.bytes / 1e6:.1f}", speed])
-    markdown(["Data", "Share", "mAP50", "AP", "MB", "ms per image"], rows)
+            options = SHORT | {"recipe": "fast", "precision": PRECISION}
+            whole = train(data, WEIGHTS.with_suffix(".cfg"), WEIGHTS, backup=folder, **options)
+            for seed in range(3):
+                own = {"prune": share, "seed": seed, "backup": Path(folder, str(seed))}
+                before, after = train(data, whole.cfg, whole.best_weights, **own, **options).pruning
+                scores = [f"{before.scores[x]:.1%} to {after.scores[x]:.1%}" for x in ("map", "ap")]
+                speed = before.milliseconds / after.milliseconds
+                rows.append(
+                    [name, share, seed, *scores, f"{after.bytes / 1e6:.1f}", f"{speed:.1f}"]
+                )
+    markdown(["Data", "Share", "Seed", "mAP50", "AP", "MB", "Times as fast"], rows)
 
 
 def classifier():

@@ -159,22 +159,27 @@ def rgbgr_image(image: IMAGE) -> None:
 
 def predict_image(network: NETWORK, image: IMAGE) -> np.ndarray:
     """Run the network on a stretched image. Returns its last layer, flat."""
-    return _predict(network, image, letterbox=False)
+    _predict(network, image, letterbox=False)
+    return _last_layer(network)
 
 
 def predict_image_letterbox(network: NETWORK, image: IMAGE) -> np.ndarray:
     """Like `predict_image`, but the image keeps its aspect ratio."""
-    return _predict(network, image, letterbox=True)
+    _predict(network, image, letterbox=True)
+    return _last_layer(network)
 
 
-def _predict(network: NETWORK, image: IMAGE, letterbox: bool) -> np.ndarray:
+def _predict(network: NETWORK, image: IMAGE, letterbox: bool) -> None:
     engine = network.engine
     pixels = images.to_pixels(image.pixels, engine.graph.image.channels, rgb=True)
     fit = _fit(network, images.size_of(pixels), letterbox)
     network.maps = engine(engine.backend.resize([pixels], [fit]))
+
+
+def _last_layer(network: NETWORK) -> np.ndarray:
     output = network.maps[-1]
-    if engine.graph.heads:
-        output = engine.graph.heads[-1].forward(None, output)
+    if heads := network.engine.graph.heads:
+        output = heads[-1].forward(None, output)
     return output.flatten().numpy()
 
 
@@ -262,7 +267,7 @@ def detect_image(
 ) -> list[Found]:
     """Least confident first. As in Darknet, it always stretches, and `hier_thresh` does nothing."""
     own = NETWORK(network.engine, network.decoder)  # So that threads may share a network.
-    predict_image(own, image)
+    _predict(own, image, letterbox=False)
     detections = get_network_boxes(own, image.w, image.h, thresh, hier_thresh, None, 0, None)
     if nms:
         do_nms_sort(detections, len(detections), len(class_names), nms)

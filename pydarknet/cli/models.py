@@ -56,7 +56,9 @@ def info(cfg: str, weights: str | None, size: str | None) -> None:
 @click.option("--end-to-end", is_flag=True, help="Put the resize and NMS inside the ONNX file.")
 @options.limits
 @click.option("--precision", type=click.Choice(["fp32", "fp16", "int8"]), default="fp32")
-@click.option("--opset", type=int, default=OPSETS[-1], show_default=True, help=f"ONNX's, from {OPSETS[0]}.")
+@click.option(
+    "--opset", type=int, default=OPSETS[-1], show_default=True, help=f"ONNX's, from {OPSETS[0]}."
+)
 @options.names
 @options.size
 @options.letterbox

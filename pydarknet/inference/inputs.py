@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 import torch
 from torch import Tensor
@@ -80,4 +81,7 @@ def from_tensor(images: Tensor) -> list[np.ndarray]:
         if not ((scaled >= 0) & (scaled <= 255)).all():
             raise DarknetError("A tensor of floats must be in 0..1. Divide by 255, or give uint8.")
         images = scaled.to(torch.uint8)
-    return list(images.permute(0, 2, 3, 1).contiguous().cpu().numpy())
+    images = images.cpu()
+    if images.is_contiguous():  # OpenCV interleaves planes several times faster than torch.
+        return [cv2.merge(list(planes)) for planes in images.numpy()]
+    return list(images.permute(0, 2, 3, 1).contiguous().numpy())
