@@ -97,6 +97,14 @@ def kernels():
         lacking("needs our kernels, and oneDNN's operators on x86")
 
 
+@pytest.fixture
+def estimated(kernels, monkeypatch):
+    """Where methods are timed, the estimate's choice wins, so that a test can count on it."""
+    from pydarknet.runtime.cpu import tuning
+
+    monkeypatch.setattr(tuning, "_fastest", lambda modules, usual, x: usual)
+
+
 def references(pattern):
     """Parametrise over reference files. Without them, one case is left to skip or fail."""
     paths = sorted(REFERENCE.glob(pattern)) or [REFERENCE / "absent"]

@@ -141,7 +141,7 @@ def test_denormals_count_as_zero_only_inside():
 
 @pytest.mark.parametrize(("seed", "threads"), list(enumerate([1, 2, 3] * 4)), indirect=["threads"])
 @torch.no_grad()
-def test_inverted_residuals_are_one_kernel(seed, threads):
+def test_inverted_residuals_are_one_kernel(seed, threads, estimated):
     random = np.random.default_rng(seed)
     width, height, narrow, extra = random.integers(1, [30, 30, 20, 60]).tolist()
     wide = narrow + extra

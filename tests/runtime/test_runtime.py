@@ -28,7 +28,7 @@ def require(precision):
 @needs_kernels
 @pytest.mark.parametrize("threads", [1, 3], indirect=True)
 @torch.no_grad()
-def test_one_launch_replays_for_any_batch_size_and_caller(threads):
+def test_one_launch_replays_for_any_batch_size_and_caller(threads, estimated):
     unit = (
         "[conv] filters=24 activation=leaky [conv] filters=24 groups=24 size=3 pad=1 "
         "activation=mish [maxpool] size=3 [conv] filters=8 activation=linear [shortcut] from=-5 "
@@ -69,7 +69,7 @@ def test_other_cpus_get_the_kernels_by_timing_once(monkeypatch, detector):
 
 
 @needs_kernels
-def test_transformed_weights_stay_within_a_quarter_of_free_memory(monkeypatch, tiny):
+def test_transformed_weights_stay_within_a_quarter_of_free_memory(monkeypatch, tiny, estimated):
     def megabytes(free):
         monkeypatch.setattr(selection.machine, "free_memory", lambda: free)
         blocks = Detector.load(*tiny, device="cpu").engine.modules.blocks

@@ -27,17 +27,28 @@ _MOST_GROWTH_BYTES = 1.3e9
 _MOST_TIMED = 3
 
 
-def methods(layer: Convolutional, operands: Sequence[torch.dtype]) -> Iterator[Method]:
+def methods(
+    layer: Convolutional, operands: Sequence[torch.dtype], is_int8: bool = False
+) -> Iterator[Method]:
     """Ours that can compute a layer, in floats of these types."""
     if operands and DepthwiseConv.accepts(layer):
         yield Method("depthwise")
     for operand in operands:
         if DirectConv.accepts(layer, operand):
             yield Method("direct", operand)
-        for scheme in SCHEMES:
-            if Winograd.accepts(layer, operand, scheme):
-                yield Method("fused", operand, scheme)
-                yield Method("streamed", operand, scheme)
+        for name, scheme in SCHEMES.items():
+            is_precise = operand == torch.float32 or scheme.tile <= _bf16_tile(layer, is_int8)
+            if is_precise and Winograd.accepts(layer, name):
+                yield Method("fused", operand, name)
+                yield Method("streamed", operand, name)
+
+
+def _bf16_tile(layer: Convolutional, is_int8: bool) -> int:
+    """The largest. Larger tiles magnify rounding, though at 4 it is still less than int8's."""
+    if is_int8:
+        return 4
+    has_narrow_range = layer.activation in ("logistic", "relu6")
+    return 2 if has_narrow_range else 3
 
 
 class AlgorithmSelector:
@@ -92,7 +103,7 @@ class AlgorithmSelector:
 
     def _ranked(self, layer: Convolutional, dtype: torch.dtype) -> list[Method]:
         """Those that can compute a layer within the memory that is left, quickest first."""
-        possible = [*methods(layer, self._operands), Method("torch", dtype)]
+        possible = [*methods(layer, self._operands, bool(self._ranges)), Method("torch", dtype)]
         if layer.index in self._ranges and int8.is_worthwhile(layer):
             possible.append(Method("torch", torch.uint8))
             if target.multiplies(torch.uint8) and DirectConv.accepts(layer, torch.uint8):

@@ -15,8 +15,6 @@ from pydarknet.runtime.cpu.kernels.tracing import ceil_div
 from pydarknet.runtime.cpu.memory import CACHE_LINE, empty_map, long_lived
 from pydarknet.runtime.cpu.packing import CACHED_WEIGHT_BYTES, SPANS, best_block, filters_of, panels
 
-_LARGEST_BF16_TILE = 4
-"""Larger ones magnify rounding too much."""
 _MOST_FILTERS = 64
 _BLOCKS_IN_GROUP = 4
 """So many filters and tiles at a time keep their products in a core's own cache."""
@@ -57,12 +55,11 @@ class Winograd(KernelConv):
         )
 
     @staticmethod
-    def accepts(layer: Convolutional, operand: torch.dtype, scheme: str) -> bool:
+    def accepts(layer: Convolutional, scheme: str) -> bool:
         """Whether it can compute a layer."""
         fits = layer.size == 3 and layer.strides[0] == SCHEMES[scheme].stride
         is_whole = layer.inputs[0].channels % LANES == 0 and layer.filters % LANES == 0
-        is_precise = operand == torch.float32 or SCHEMES[scheme].tile <= _LARGEST_BF16_TILE
-        return fits and is_whole and is_precise and layer.groups == 1 and is_centred(layer)
+        return fits and is_whole and layer.groups == 1 and is_centred(layer)
 
     def tiles_at_once(self) -> int:
         """How many one thread multiplies by the same weights, at the cfg's size."""
