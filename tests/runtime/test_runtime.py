@@ -10,7 +10,7 @@ from conftest import SHAPES, SHAPES_PICTURE, assert_same, graph_of, random_netwo
 
 from pydarknet import DarknetError, Detector, Network, evaluate
 from pydarknet.runtime import devices
-from pydarknet.runtime.cpu import onednn, selection, tuning
+from pydarknet.runtime.cpu import int8, onednn, selection, tuning
 from pydarknet.runtime.cpu.int8 import Int8Conv, LibraryInt8Conv
 from pydarknet.runtime.cpu.kernels import launch, target
 from pydarknet.runtime.engine import Engine
@@ -112,6 +112,20 @@ def test_compile_measures_once(monkeypatch, detector):
     assert_same(
         Detector.load(SHAPES, compile=True, device="cpu")(SHAPES_PICTURE), detector(SHAPES_PICTURE)
     )
+
+
+@pytest.mark.parametrize("precision", ["bf16", "int8"])
+def test_lower_precisions_through_onednn(precision, monkeypatch, estimated, detector):
+    """As on a CPU with AMX, whose instructions our kernels lack."""
+    require(precision)
+    monkeypatch.setattr(target, "multiplies", lambda operand: False)
+    monkeypatch.setattr(selection, "methods", lambda *_: [])
+    monkeypatch.setattr(int8, "is_worthwhile", lambda layer: True)
+    calibration = SHAPES_PICTURE if precision == "int8" else None
+    lowered = Detector.load(SHAPES, precision=precision, calibration=calibration, device="cpu")
+    kinds = {type(block) for block in lowered.engine.modules.blocks}
+    assert (LibraryInt8Conv in kinds) == (precision == "int8")
+    assert sorted(lowered(SHAPES_PICTURE).names) == sorted(detector(SHAPES_PICTURE).names)
 
 
 @pytest.mark.parametrize(("precision", "allowed"), [("bf16", 0.003), ("int8", 0.01)])

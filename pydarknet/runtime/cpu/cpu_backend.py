@@ -40,19 +40,19 @@ class CpuBackend(Backend):
             raise DarknetError("int8 needs our kernels, and so llvmlite and a torch with OpenMP.")
         is_narrow = precision != "fp32" and target.multiplies(torch.bfloat16)
         operands = [torch.float32, torch.bfloat16] if is_narrow else [torch.float32]
-        is_all_ours = self.has_kernels and (precision == "fp32" or is_narrow)
-        if not (brief or is_all_ours) and graph.largest_map_bytes > memory.LARGEST_REUSED_MAP:
+        is_ours = precision == "fp32" or target.multiplies(torch.uint8)
+        torch_makes_maps = not (self.has_kernels and is_ours)
+        if torch_makes_maps and not brief and graph.largest_map_bytes > memory.LARGEST_REUSED_MAP:
             memory.keep_freed_memory()
-        self._tuner = Tuner() if compile or not target.IS_X86 else None  # Estimates are from x86.
+        has_estimates = target.IS_X86 and is_ours  # None are from Arm, nor from AMX.
+        self._tuner = Tuner() if compile or not has_estimates else None
         self._selector = AlgorithmSelector(
             graph,
             operands=operands if self.has_kernels else [],
             ranges=ranges if is_int8 else {},
             tuner=self._tuner,
         )
-        convolutions = [layer for layer in graph.layers if isinstance(layer, Convolutional)]
-        worthwhile = sum(layer.flops() for layer in convolutions if int8.is_worthwhile(layer))
-        if is_int8 and worthwhile < graph.flops / 2:
+        if is_int8 and not int8.suits(graph):
             log.warning("This network's layers are too small to gain from int8.")
 
     def convolution(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from pydarknet.errors import DarknetError
+from pydarknet.model.graph import Graph
 from pydarknet.model.layers.convolution import Convolutional
 from pydarknet.model.weights import Ranges
 from pydarknet.network import Network
@@ -47,6 +48,12 @@ def measure_ranges(network: Network, batches: Iterable[Tensor]) -> Ranges:
 def is_worthwhile(layer: Convolutional) -> bool:
     """Small layers gain less from bytes than quantising costs, and than they do from fusion."""
     return layer.flops() >= 20e6 and layer.groups == 1
+
+
+def suits(graph: Graph) -> bool:
+    """Whether most of a network's arithmetic is in such layers as do gain."""
+    convolutions = [layer for layer in graph.layers if isinstance(layer, Convolutional)]
+    return sum(layer.flops() for layer in filter(is_worthwhile, convolutions)) > graph.flops / 2
 
 
 class Quantized(NamedTuple):

@@ -79,7 +79,8 @@ class AlgorithmSelector:
         build = functools.partial(self.build, layer=layer, weight=weight, bias=bias, dtype=dtype)
         method, *others = self._ranked(layer, dtype)
         if self._tuner and others:
-            rivals = [method, *others[: _MOST_TIMED - 1], Method("torch", dtype)]
+            torchs = [other for other in others if other.algorithm == "torch"]
+            rivals = [method, *others[: _MOST_TIMED - 1], *torchs]
             method = self._tuner.winner(layer, dtype, rivals, build)
         self._room -= _growth(layer, method)
         return build(method)
