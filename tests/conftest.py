@@ -105,6 +105,11 @@ def estimated(kernels, monkeypatch):
     monkeypatch.setattr(tuning, "_fastest", lambda modules, usual, x: usual)
 
 
+def slow(*values):
+    """A case that runs only with `-m slow`."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def references(pattern):
     """Parametrise over reference files. Without them, one case is left to skip or fail."""
     paths = sorted(REFERENCE.glob(pattern)) or [REFERENCE / "absent"]

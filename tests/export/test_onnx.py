@@ -8,7 +8,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from conftest import REFERENCE, ROOT, SHAPES, random_network
+from conftest import REFERENCE, ROOT, SHAPES, random_network, slow
 
 from pydarknet.export.onnx_export import export_onnx
 from pydarknet.export.onnx_options import OnnxOptions
@@ -20,11 +20,11 @@ from pydarknet.zoo.loading import load_graph
 from pydarknet.zoo.new import new_cfg
 
 NAMES = [
-    "yolov3",
+    slow("yolov3"),
     "yolov3-tiny",
-    "yolov3-spp",
-    "yolov4",
-    "yolov4-tiny",
+    slow("yolov3-spp"),
+    slow("yolov4"),
+    slow("yolov4-tiny"),
     "yolov7-tiny",
     "yolov2",
     "cbam",

@@ -12,7 +12,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from conftest import ROOT, SHAPES, SHAPES_PICTURE, graph_of, random_network, run_python
+from conftest import ROOT, SHAPES, SHAPES_PICTURE, graph_of, random_network, run_python, slow
 from onnxscript import ir
 
 from pydarknet import Classifier, DarknetError, Detector, Network, evaluate
@@ -40,8 +40,14 @@ def exports(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("letterbox", [False, True])
-@pytest.mark.parametrize("name", ["yolov4-tiny", "yolo-fastest-1.1", "yoloface-500k-v2"])
+@pytest.mark.parametrize(
+    ("name", "letterbox"),
+    [
+        *(("yolov4-tiny", False), slow("yolov4-tiny", True)),
+        *(slow("yolo-fastest-1.1", False), slow("yolo-fastest-1.1", True)),
+        *(slow("yoloface-500k-v2", False), ("yoloface-500k-v2", True)),
+    ],
+)
 def test_end_to_end_gives_the_detectors_results(name, letterbox, shared):
     model = [shared / f"models/{name}.{kind}" for kind in ("cfg", "weights")]
     convert(*model, "a.onnx", end_to_end=True, letterbox=letterbox, opset=13 if letterbox else 18)

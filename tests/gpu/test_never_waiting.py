@@ -212,6 +212,7 @@ def test_the_loop_goes_on_while_checkpoints_are_written_in_order(shapes_data, mo
     )
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs():
     small = "--device cpu --half fp32 --size 64 --batch 2 --rounds 1 --no-compile".split()
     printed = run_python(ROOT / "benchmarks/gpu.py", *small).stdout

@@ -61,6 +61,7 @@ def test_loss_is_the_sum_over_its_heads(name, count, real_device):
     assert total.item() == pytest.approx(np.mean(losses), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_compiled_loss(real_device):
     require_compiler(real_device)
     graph = load_graph("yolov4-tiny").resized(64)

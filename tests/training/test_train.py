@@ -23,6 +23,7 @@ from conftest import (
     random_network,
     run_python,
     same,
+    slow,
     variant,
 )
 from PIL import Image
@@ -162,7 +163,7 @@ def wait_for(process, text):
 
 
 @pytest.mark.parametrize(
-    ("extra", "recipe"), [("", "darknet"), ("adam=1", "darknet"), ("", "fast")]
+    ("extra", "recipe"), [("", "darknet"), slow("adam=1", "darknet"), slow("", "fast")]
 )
 def test_killed_at_random_moments(shapes_data, extra, recipe):
     every(shapes_data, savelast=15)
@@ -319,7 +320,7 @@ def test_preview(cli, shapes_data):
     assert len(os.listdir("look")) == 16 + 1 and not os.path.exists("backup")
 
 
-@pytest.mark.parametrize("name", ["yolov3", "yolov4"])
+@pytest.mark.parametrize("name", [slow("yolov3"), "yolov4"])
 def test_stock_cfgs_learn_on_blood_cells(name, shared, recorded):
     data = shared / "data/bccd/bccd.data"
     cfg = ROOT / f"cfg/{name}.cfg"

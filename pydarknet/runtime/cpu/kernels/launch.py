@@ -87,9 +87,8 @@ def launch(jobs: np.ndarray, scratch: int, scratch_step: int, threads: int) -> N
     """Run jobs one after another. A thread keeps its scratch throughout, and so in its cache."""
     runtime = openmp.runtime()
     assert runtime
-    request = np.array(
-        [_address(jobs), len(jobs), scratch, scratch_step, *runtime.addresses], np.int64
-    )
+    words = [_address(jobs), len(jobs), scratch, scratch_step, *runtime.addresses]
+    request = np.array(words, np.int64)
     runtime.fork(_region(runtime.is_gnu), _address(request), threads)
 
 

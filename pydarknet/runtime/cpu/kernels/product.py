@@ -7,9 +7,18 @@ import torch
 
 from pydarknet.runtime.cpu.kernels.arguments import Filters
 from pydarknet.runtime.cpu.kernels.target import LANES
-from pydarknet.runtime.cpu.kernels.tracing import Variable, ceil_div, loop, minimum, spans, when
+from pydarknet.runtime.cpu.kernels.tracing import (
+    Variable,
+    ceil_div,
+    loop,
+    minimum,
+    spans,
+    unrolled,
+    when,
+)
 from pydarknet.runtime.cpu.kernels.vectors import Floats, Pointer
 from pydarknet.runtime.cpu.memory import CACHE_LINE
+from pydarknet.util.iterables import next_power_of_two
 
 _MOST_UNROLLED = 9
 """A row of the first layer's window. Longer runs go two steps at a time."""
@@ -39,6 +48,17 @@ class Rows(NamedTuple):
         """One after another."""
         return cls([first + n * step for n in range(count)], ahead=count * step)
 
+    def fetch_ahead(self, word: Any) -> None:
+        """One cache line of each of the next block's rows."""
+        if self.ahead:
+            for row in self.starts:
+                ((row + self.ahead).view(torch.float32) + word).prefetch()
+
+
+def _register(filters: int, operand: torch.dtype) -> int:
+    """The lanes of the narrowest that holds some filters. Only floats have a choice."""
+    return max(next_power_of_two(filters), 4) if operand == torch.float32 else LANES
+
 
 class Sums:
     """For `filters.rows` rows and `width` filters. Operands go by words of four bytes."""
@@ -47,11 +67,7 @@ class Sums:
         self._span = filters.span
         self._widths = {c: min(LANES, width - c) for c in range(0, width, LANES)}
         self._operand = filters.weights.dtype
-        is_plain = self._operand == torch.float32
-        self._lanes = {
-            c: max(1 << (n - 1).bit_length(), 4) if is_plain else LANES
-            for c, n in self._widths.items()
-        }
+        self._lanes = {c: _register(n, self._operand) for c, n in self._widths.items()}
         starts = {
             c: (bias + c).load(lanes) if bias else Floats.zeros(lanes)
             for c, lanes in self._lanes.items()
@@ -65,13 +81,12 @@ class Sums:
         words = [row.view(torch.float32) for row in rows.starts]
         panel = panel.view(torch.float32)
         for first, length in spans(depth, CACHE_LINE // 4 if rows.ahead else depth):
-            for row in rows.starts if rows.ahead else ():
-                ((row + rows.ahead).view(torch.float32) + first).prefetch()
-            for start, steps in spans(length, length if length <= _MOST_UNROLLED else 2):
-                for step in (first + start + n for n in range(steps)):
-                    if upcoming:
-                        (upcoming.start + step * upcoming.pace).prefetch()
-                    self._step([row + step for row in words], panel + step * self._span)
+            rows.fetch_ahead(first)
+            for step in unrolled(length, times=length if length <= _MOST_UNROLLED else 2):
+                at = first + step
+                if upcoming:
+                    (upcoming.start + at * upcoming.pace).prefetch()
+                self._step([row + at for row in words], panel + at * self._span)
 
     def _step(self, words: Sequence[Pointer], line: Pointer) -> None:
         weights = {c: (line + c).load(lanes) for c, lanes in self._lanes.items()}

@@ -172,6 +172,12 @@ def spans(total: int, step: int) -> Iterator[tuple[Any, int]]:
         yield whole, total - whole
 
 
+def unrolled(total: int, times: int) -> Iterator[Any]:
+    """A `loop` whose body is written out so many times."""
+    for start, length in spans(total, times):
+        yield from (start + n for n in range(length))
+
+
 def blocks(start: Any, stop: Any, length: int) -> Iterator[Any]:
     """The starts of whole blocks that cover a range. The last steps back, to end with it."""
     for first in loop(start, stop, length):
