@@ -37,7 +37,7 @@ def contenders(pixels, folder):
         darknet.detect_image(network, names, image)
 
     return {
-        "An array": timed(detector, pixels),
+        "A BGR array": timed(detector, pixels),
         "An RGB array": timed(lambda: detector(rgb, rgb=True)),
         "A tensor": timed(detector, torch.from_numpy(rgb).permute(2, 0, 1)[None].contiguous()),
         "A PIL image": timed(detector, Image.fromarray(rgb)),

@@ -22,8 +22,9 @@ from pydarknet.runtime.cpu.winograd import FusedWinograd, StreamedWinograd, Wino
 from pydarknet.runtime.portable import FoldedConv
 from pydarknet.util import machine
 
-_MOST_GROWTH_BYTES = 1.3e9
-"""What transformed weights may add to the plain ones, if a quarter of free memory is not less."""
+_MOST_GROWTH_BYTES = 0.95e9
+_MOST_GROWTH_PER_PARAMETER = 15
+"""What transformed weights may add to the plain ones. Both keep yolov4 within 2 GB."""
 _MOST_TIMED = 3
 
 
@@ -70,7 +71,8 @@ class AlgorithmSelector:
         self._room = 0.0
         if operands:
             quarter = machine.free_memory() / 4 - 3 * graph.largest_map_bytes
-            self._room = max(min(quarter, _MOST_GROWTH_BYTES), 0)
+            most = max(_MOST_GROWTH_BYTES, _MOST_GROWTH_PER_PARAMETER * graph.parameters)
+            self._room = max(min(quarter, most), 0)
 
     def convolution(
         self, layer: Convolutional, weight: Tensor, bias: Tensor, dtype: torch.dtype
