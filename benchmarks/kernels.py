@@ -28,7 +28,7 @@ def without_layer(kind):
 ABLATIONS = [
     ("Direct", "yolov7-tiny", without_methods(lambda x: x.algorithm == "direct")),
     ("Fused Winograd", "yolov4-tiny", without_methods(lambda x: x.algorithm == "fused")),
-    ("Streamed Winograd", "yolov2-tiny", without_methods(lambda x: x.algorithm == "streamed")),
+    ("Streamed Winograd", "yolov4", without_methods(lambda x: x.algorithm == "streamed")),
     ("Polyphase Winograd", "yolov3", without_methods(lambda x: "polyphase" in x.scheme)),
     ("Depthwise", "yoloface-500k-v2", without_methods(lambda x: x.algorithm == "depthwise")),
     ("Inverted residual", "yolo-fastest-1.1", mock.patch.object(separable, "fuse")),
