@@ -81,8 +81,8 @@ def test_each_way_to_convolve(algorithm, scheme, precision, threads, request):
     residual = torch.randn_like(expected).to(dtype) if random.random() < 0.5 else None
     expected += 0 if residual is None else residual
     rounding = 2e-5 if dtype == torch.float32 else 0.02
+    assert_near(conv(x, residual), expected, rounding)
     if algorithm == "torch":
-        assert_near(conv(x, residual), expected, rounding)
         return
     # Between parts of wider maps, and nowhere else.
     wide_in, wide_out = (dense(F.pad(y, (0, 0, 0, 0, 5, 3), value=7)) for y in (x, 0 * expected))

@@ -14,7 +14,7 @@ from pydarknet.zoo.loading import load_weights
 
 pytestmark = pytest.mark.usefixtures("kernels")
 KERNEL_SCRIPT = """
-import sys, platformdirs, pathlib, torch
+import platformdirs, pathlib, torch
 from pydarknet.runtime.cpu.kernels import arguments, maps
 platformdirs.user_cache_path = pathlib.Path("cache").joinpath
 x = arguments.as_map(-torch.ones(1, 16, 1, 1))

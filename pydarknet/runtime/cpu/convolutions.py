@@ -22,6 +22,13 @@ def kernels_can_finish(layer: Convolutional) -> bool:
     return layer.activation in ACTIVATIONS and not layer.antialiasing
 
 
+def is_centred(layer: Convolutional) -> bool:
+    """Whether a layer's window is one that kernels take."""
+    down, across = layer.strides
+    is_plain = layer.size == 2 * layer.side_padding + 1 and layer.window_dilation == 1
+    return is_plain and down == across and kernels_can_finish(layer)
+
+
 def ending_of(out: Tensor, residual: Tensor | None) -> Ending:
     """As kernels take them."""
     addend = None if residual is None else as_map(residual.expand_as(out))

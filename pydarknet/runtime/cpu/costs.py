@@ -10,7 +10,8 @@ from pydarknet.runtime.cpu.kernels.schemes import SCHEMES
 from pydarknet.runtime.cpu.kernels.target import LANES
 from pydarknet.runtime.cpu.winograd import count_tiles
 
-# Per second for one thread, fitted to layers timed on Zen 4 and Zen 5. Only their ratios matter.
+# Per second for one thread, fitted to layers timed on Zen 4. Only their ratios matter. The rate of
+# 16 lanes lies between Zen 4's and Zen 5's, and that of 4 is scaled from 8.
 _FLOPS = {4: 55e9, 8: 110e9, 16: 150e9}[LANES]
 _TRANSFORMED_VALUES = 5.5e9
 _SHARED_CACHE_BYTES = 200e9

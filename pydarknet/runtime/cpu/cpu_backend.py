@@ -27,6 +27,12 @@ from pydarknet.runtime.portable import FoldedConv
 log = logging.getLogger(__name__)
 
 
+def _operands(precision: str) -> list[torch.dtype]:
+    """The floats that our kernels may multiply."""
+    is_narrow = precision != "fp32" and target.multiplies(torch.bfloat16)
+    return [torch.float32, torch.bfloat16] if is_narrow else [torch.float32]
+
+
 class CpuBackend(Backend):
     """With `brief`, it does without the kernels, which take a moment to load."""
 
@@ -38,20 +44,13 @@ class CpuBackend(Backend):
         self.has_kernels = (compile or is_int8 or not brief) and launch.available()
         if is_int8 and not self.has_kernels:
             raise DarknetError("int8 needs our kernels, and so llvmlite and a torch with OpenMP.")
-        is_narrow = precision != "fp32" and target.multiplies(torch.bfloat16)
-        operands = [torch.float32, torch.bfloat16] if is_narrow else [torch.float32]
-        is_ours = precision == "fp32" or target.multiplies(torch.uint8)
-        torch_makes_maps = not (self.has_kernels and is_ours)
-        if torch_makes_maps and not brief and graph.largest_map_bytes > memory.LARGEST_REUSED_MAP:
+        operands = _operands(precision) if self.has_kernels else []
+        is_ours = self.has_kernels and (precision == "fp32" or target.multiplies(torch.uint8))
+        if not (is_ours or brief) and graph.largest_map_bytes > memory.LARGEST_REUSED_MAP:
             memory.keep_freed_memory()
         has_estimates = target.IS_X86 and is_ours  # None are from Arm, nor from AMX.
-        self._tuner = Tuner() if compile or not has_estimates else None
-        self._selector = AlgorithmSelector(
-            graph,
-            operands=operands if self.has_kernels else [],
-            ranges=ranges if is_int8 else {},
-            tuner=self._tuner,
-        )
+        self._tuner = Tuner() if self.has_kernels and (compile or not has_estimates) else None
+        self._selector = AlgorithmSelector(graph, operands, ranges if is_int8 else {}, self._tuner)
         if is_int8 and not int8.suits(graph):
             log.warning("This network's layers are too small to gain from int8.")
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pydarknet.model.layers.convolution import Convolutional
-from pydarknet.runtime.cpu.convolutions import KernelConv, kernels_can_finish
+from pydarknet.runtime.cpu.convolutions import KernelConv, is_centred
 from pydarknet.runtime.cpu.kernels.arguments import Ending, Map, Quantization
 from pydarknet.runtime.cpu.kernels.direct import Split, Staging, direct
 from pydarknet.runtime.cpu.packing import (
@@ -20,13 +20,6 @@ from pydarknet.runtime.cpu.packing import (
 
 _BAND_BYTES = 192 << 10
 """Of the input. A band and a panel of weights stay in a core's own cache together."""
-
-
-def is_centred(layer: Convolutional) -> bool:
-    """Whether a layer's window is one that kernels take."""
-    down, across = layer.strides
-    is_plain = layer.size == 2 * layer.side_padding + 1 and layer.window_dilation == 1
-    return is_plain and down == across and kernels_can_finish(layer)
 
 
 class DirectConv(KernelConv):

@@ -53,12 +53,10 @@ def panels(weight: Tensor, span: int, operand: torch.dtype = torch.float32) -> T
     return words.transpose(1, 2).contiguous().flatten()
 
 
-def filters_of(
-    layer: Convolutional, weights: Tensor, bias: Tensor, block: Block, scales: Tensor | None = None
-) -> Filters:
+def filters_of(layer: Convolutional, weights: Tensor, bias: Tensor, block: Block) -> Filters:
     """From weights in panels."""
     bias = F.pad(bias, (0, LANES))  # The last vector is read whole.
-    return Filters(weights, bias, scales, layer.filters, layer.activation, *block)
+    return Filters(weights, bias, None, layer.filters, layer.activation, *block)
 
 
 def at_most(filters: Filters, rows: int) -> Filters:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from pydarknet.model.layers import Shape
 from pydarknet.model.layers.convolution import Convolutional
-from pydarknet.runtime.cpu.convolutions import KernelConv
-from pydarknet.runtime.cpu.direct import DirectConv, is_centred
+from pydarknet.runtime.cpu.convolutions import KernelConv, is_centred
+from pydarknet.runtime.cpu.direct import DirectConv
 from pydarknet.runtime.cpu.kernels.arguments import Ending, Filters, Map
 from pydarknet.runtime.cpu.kernels.separable import Ring, depthwise, inverted_residual
 from pydarknet.runtime.cpu.kernels.target import LANES
@@ -86,7 +86,7 @@ def _for_rows(conv: DirectConv, width: int) -> Filters:
     """With blocks that suit one row of a map."""
     filters = conv.filters
     rows = best_block(conv.layer.shape.width, filters.number, [filters.span], most_rows=10).rows
-    return filters._replace(rows=min(rows, width))
+    return at_most(filters._replace(rows=rows), width)
 
 
 def fuse(blocks: list[Any], sources: Sources, results: list[int]) -> None:

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from pydarknet.model.layers.convolution import Convolutional
-from pydarknet.runtime.cpu.convolutions import KernelConv
-from pydarknet.runtime.cpu.direct import is_centred
+from pydarknet.runtime.cpu.convolutions import KernelConv, is_centred
 from pydarknet.runtime.cpu.kernels import winograd as kernels
 from pydarknet.runtime.cpu.kernels.arguments import Ending, Map
 from pydarknet.runtime.cpu.kernels.schemes import SCHEMES

@@ -1,5 +1,6 @@
 """What follows a convolution's sums."""
 
+import functools
 import math
 from typing import Any
 
@@ -14,14 +15,19 @@ ACTIVATIONS = {*SLOPES, "relu6", "logistic", "swish", "mish"}
 """Those that kernels know."""
 
 
+@functools.cache
+def _exp2_series() -> list[Any]:
+    """From -0.5 to 0.5, with the constant first."""
+    series = np.polynomial.Chebyshev.interpolate(np.exp2, 5, domain=[-0.5, 0.5])
+    return series.convert(kind=np.polynomial.Polynomial).coef.tolist()
+
+
 def _exp(x: Floats) -> Floats:
     """To float32's precision, from -80 to 20. Past those, mish and swish are straight."""
     exponent = minimum(maximum(x, -80), 20) * (1 / math.log(2))
     rounded = exponent + ROUNDER
     fraction = exponent - (rounded - ROUNDER)
-    series = np.polynomial.Chebyshev.interpolate(np.exp2, 5, domain=[-0.5, 0.5])
-    *lower, highest = series.convert(kind=np.polynomial.Polynomial).coef.tolist()
-    power: Any = highest
+    *lower, power = _exp2_series()
     for coefficient in reversed(lower):
         power = fraction * power + coefficient
     return Floats.from_bits(power.bits() + (rounded.bits() << 23))

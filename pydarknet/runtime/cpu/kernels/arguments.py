@@ -47,7 +47,7 @@ class Filters(NamedTuple):
 
 
 class Window(NamedTuple):
-    """A square that is centred on its pixel."""
+    """A square. A convolution's is centred on its pixel."""
 
     size: int
     stride: int

@@ -1,5 +1,6 @@
 """Kernels that make one pass over a map."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,15 +20,19 @@ from pydarknet.runtime.cpu.kernels.tracing import (
 from pydarknet.runtime.cpu.kernels.vectors import Floats, Pointer
 
 
-def vectors(channels: int) -> Iterator[tuple[Any, int]]:
-    """The first channel and the lanes of each vector of a pixel."""
+def _bunches(channels: int) -> Iterator[list[tuple[Any, int]]]:
+    """A pixel's vectors a few at a time, each as its first channel and its lanes."""
     for start, length in spans(channels, 4 * LANES):
-        for c in range(0, length, LANES):
-            yield start + c, min(LANES, length - c)
+        yield [(start + c, min(LANES, length - c)) for c in range(0, length, LANES)]
+
+
+def vectors(channels: int) -> Iterator[tuple[Any, int]]:
+    """The same, one by one."""
+    return itertools.chain.from_iterable(_bunches(channels))
 
 
 def run_of(length: Any) -> Iterator[tuple[Any, int]]:
-    """The same for a length that is known only later. The last few go one by one."""
+    """The vectors of a run whose length is known only later. Its last values go singly."""
     whole = length - length % LANES
     for start, stop, lanes in [(0, whole, LANES), (whole, length, 1)]:
         for at in loop(start, stop, lanes):
@@ -137,7 +142,7 @@ def repeat(worker: Worker, x: Map, times: int, out: Map) -> None:
 
 @Kernel
 def max_pool(worker: Worker, x: Map, window: Window, padding: int, out: Map) -> None:
-    """Large windows go down each column into a row of scratch, and then along that."""
+    """Windows go down each column into a row of scratch, and then along that."""
     size, stride = window
 
     def inside(place: Any, length: Any) -> tuple[Any, Any]:
@@ -146,8 +151,7 @@ def max_pool(worker: Worker, x: Map, window: Window, padding: int, out: Map) -> 
 
     def pool(source: Pointer, step: Any, places: tuple[Any, Any], target: Pointer) -> None:
         start, stop = places
-        for first, length in spans(x.channels, 4 * LANES):
-            pieces = [(first + c, min(LANES, length - c)) for c in range(0, length, LANES)]
+        for pieces in _bunches(x.channels):
             bests = [Variable((source + start * step + c).load(lanes)) for c, lanes in pieces]
             for place in loop(start + 1, stop):
                 for best, (c, lanes) in zip(bests, pieces, strict=True):

@@ -68,7 +68,6 @@ class Int(Value):
     __sub__ = operator("sub")
     __rsub__ = operator("sub", reflected=True)
     __floordiv__ = operator("udiv")
-    __rfloordiv__ = operator("udiv", reflected=True)
     __mod__ = operator("urem")
     __lshift__ = operator("shl")
     __rshift__ = operator("lshr")
@@ -133,11 +132,9 @@ def ceil_div(amount: Any, unit: Any) -> Any:
 
 
 @contextmanager
-def when(condition: Int | bool) -> Iterator[None]:
+def when(condition: Int) -> Iterator[None]:
     """An `if` for the kernel's own run."""
-    with builder().if_then(
-        condition.code if isinstance(condition, Int) else ir.IntType(1)(condition)
-    ):
+    with builder().if_then(condition.code):
         yield
 
 
