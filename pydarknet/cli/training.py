@@ -41,7 +41,11 @@ if TYPE_CHECKING:
 @click.option("--preview", metavar="DIR", help="Write augmented samples, and do not train.")
 @click.option("--tensorboard", metavar="DIR", help="Write TensorBoard's event files.")
 @options.device
-@click.option("--precision", type=click.Choice(["fp32", "bf16", "fp16"]), default="fp32")
+@click.option(
+    "--precision",
+    type=click.Choice(["fp32", "bf16", "fp16"]),
+    help="[default: fp32, or the device's fastest with --recipe fast]",
+)
 @options.compile_
 @options.threads
 @click.option("--workers", type=click.IntRange(0, 256), help="Processes that load images.")

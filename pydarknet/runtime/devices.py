@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from typing import Literal, get_args
 
 import torch
@@ -17,6 +18,8 @@ Device = str | int | torch.device | None
 """A device: `cpu`, `mps`, `cuda`, `cuda:N` or N. None is the fastest that is present."""
 Precision = Literal["fp32", "bf16", "fp16", "int8"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
+_NO_TENSOR_CORES = re.compile(r"\b(GTX 16|MX ?\d{3}|T\d{3})")
+"""The names of the Turing cards that lack tensor cores, such as GTX 1660, MX450 and T1000."""
 _warned: set[str] = set()
 """The warnings about unusable cards that have been given, so that each is given once."""
 
@@ -85,6 +88,19 @@ def float_type(precision: str, device: torch.device) -> torch.dtype:
     if precision == "int8":
         return torch.bfloat16 if onednn.has_bf16() else torch.float32
     return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+
+
+def fastest_float(device: torch.device) -> Precision:
+    """bf16 where a CPU or an NVIDIA GPU has it in hardware, fp16 on older tensor cores, or fp32."""
+    if device.type == "cpu":
+        return "bf16" if onednn.has_bf16() else "fp32"
+    if device.type != "cuda" or torch.version.hip:
+        return "fp32"
+    major, _ = torch.cuda.get_device_capability(device)
+    if major >= 8:
+        return "bf16"
+    lacks_cores = _NO_TENSOR_CORES.search(torch.cuda.get_device_name(device))
+    return "fp16" if major == 7 and not lacks_cores else "fp32"
 
 
 def why_unavailable(precision: str, device: torch.device) -> str | None:

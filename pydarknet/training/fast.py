@@ -15,6 +15,7 @@ from pydarknet.data.samples import Sample
 from pydarknet.model.graph import Graph
 from pydarknet.model.layers import Layer
 from pydarknet.network import Network
+from pydarknet.runtime.devices import Precision, fastest_float
 from pydarknet.training.loss import Loss
 from pydarknet.training.optimizer import Optimizer
 from pydarknet.training.overrides import Overrides
@@ -86,6 +87,10 @@ class FastRecipe(Recipe):
         super().__init__(graph, overrides, images)
         self.sizes = Sizes(graph, seed=0, is_fixed=True)
         self.fitness = "ap" if graph.heads else "top1"
+
+    @classmethod
+    def usual_precision(cls, device: torch.device) -> Precision:
+        return fastest_float(device)
 
     @classmethod
     def _batch(cls, given: Graph, overrides: Overrides) -> int:

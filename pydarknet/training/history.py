@@ -11,7 +11,7 @@ import numpy as np
 from pydarknet.util import replacing, writing
 
 _MOST_POINTS = 4000
-_LOSS_PARTS = {"box": "box", "objectness": "objectness", "classes": "class"}
+_LOSS_PARTS = {"box": "box", "objectness": "objectness", "classes": "class", "extra": "extra"}
 """The `Row` fields that are parts of the loss, with their names in the table and the chart."""
 SCORES = {
     "map": "mAP50",
@@ -45,11 +45,14 @@ class Row(NamedTuple):
     recall: float = math.nan
     top1: float = math.nan
     top5: float = math.nan
+    extra: float = math.nan
+    """The value of `extra_loss`, or NaN in a run without one."""
 
     @property
     def losses(self) -> dict[str, float]:
-        """The box, objectness and class parts of the loss, by name."""
-        return {name: getattr(self, key) for key, name in _LOSS_PARTS.items()}
+        """The box, objectness and class parts of the loss, and any extra one, by name."""
+        parts = {name: getattr(self, key) for key, name in _LOSS_PARTS.items()}
+        return {name: value for name, value in parts.items() if not np.isnan(value).all()}
 
     @property
     def scores(self) -> dict[str, float]:
@@ -73,11 +76,11 @@ class History:
         return History([row for row in self.rows if row.iteration <= iteration])
 
     def add(self, iteration: int, parts: Sequence[float], rate: float) -> None:
-        """Record an iteration, with the box, objectness and class parts of its loss."""
+        """Record an iteration, with the parts of its loss in the order of `Row.losses`."""
         loss = sum(parts)
         average = 0.9 * self.rows[-1].average_loss + 0.1 * loss if self.rows else loss
-        box, objectness, classes = parts
-        self.rows.append(Row(iteration, loss, average, box, objectness, classes, rate))
+        named = dict(zip(_LOSS_PARTS, parts, strict=False))
+        self.rows.append(Row(iteration, loss, average, rate=rate, **named))
 
     def set_scores(self, scores: dict[str, float]) -> None:
         """Record the accuracy after the last iteration."""
@@ -105,7 +108,7 @@ class History:
         from pydarknet.media.saving import DRAWING
 
         table = np.array(self.rows)
-        is_measured = not np.isnan(table[:, Row._fields.index("map") :]).all()
+        is_measured = any(row.scores for row in self.rows)
         count = 2 if is_measured else 1
         with panels(paths[0], title, count, (9, 2 + 3 * count), replacing.ANYTHING) as each:
             _draw_losses(each[0], Row(*table[:: len(table) // _MOST_POINTS + 1].T))

@@ -39,7 +39,7 @@ class Progress(NamedTuple):
     average_loss: float
     """The exponential moving average of the loss, which is Darknet's "avg loss"."""
     losses: dict[str, float]
-    """The `box`, `objectness` and `class` parts of the loss."""
+    """The `box`, `objectness` and `class` parts of the loss, and `extra` with `extra_loss`."""
     rate: float
     """This iteration's learning rate."""
     scores: Scores

@@ -74,7 +74,7 @@ class Monitor(ExitStack):
             return
         self._logged_at = time.monotonic()
         parts = ", ".join(f"{name} {value:.3f}" for name, value in row.losses.items())
-        parts = f" ({parts})" if self._recipe.graph.heads else ""
+        parts = f" ({parts})" if self._recipe.graph.heads or "extra" in row.losses else ""
         left = timedelta(seconds=round((length - n) * seconds_each))
         log.info(
             f"{n}/{length}: loss {row.loss:.3f}{parts}, average {row.average_loss:.3f}, "

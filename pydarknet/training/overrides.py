@@ -33,6 +33,9 @@ class Overrides:
     freeze: int | None = None
     patience: int | None = None
     tensorboard: str | None = None
+    precision: str | None = None
+    has_extra_loss: bool | None = None
+    """Whether the run has an `extra_loss`. A checkpoint cannot store the function itself."""
     always_validates: bool | None = None
     """Whether validation images are held out even from a .data file.
 
@@ -52,6 +55,12 @@ class Overrides:
         given = {key: value for key, value in asdict(self).items() if value is not None}
         if self.recipe and self.recipe != (earlier.recipe or "darknet"):
             given.setdefault("lr", None)  # One recipe's rate means nothing to the other.
+        if earlier.has_extra_loss and not self.has_extra_loss:
+            raise DarknetError(
+                "This run was trained with an extra_loss, which its checkpoint cannot hold. Resume "
+                "it from Python with that extra_loss, or start a new run from its weights with "
+                "--clear."
+            )
         return replace(earlier, **given)
 
 

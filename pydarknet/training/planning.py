@@ -4,6 +4,8 @@ import logging
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
+import torch
+
 from pydarknet.data.dataset import Dataset, lack_of
 from pydarknet.data.formats.reader import Reader
 from pydarknet.data.mirroring import without_harmful_mirroring
@@ -11,6 +13,7 @@ from pydarknet.data.samples import Sample, all_labels
 from pydarknet.errors import DarknetError
 from pydarknet.model.graph import Graph
 from pydarknet.model.weights import numbered_names
+from pydarknet.runtime.devices import why_unavailable
 from pydarknet.training.fast import FastRecipe
 from pydarknet.training.overrides import Overrides
 from pydarknet.training.recipe import Recipe
@@ -35,9 +38,7 @@ def make_plan(
     reader: Reader, given: Graph, overrides: Overrides, epochs: float | None, is_pretrained: bool
 ) -> Plan:
     """Read and check the data, and have the chosen recipe plan its run on it."""
-    kind = _RECIPES.get(overrides.recipe or Recipe.name)
-    if kind is None:
-        raise DarknetError(f"A recipe is {' or '.join(_RECIPES)}, not {overrides.recipe}.")
+    kind = _recipe_kind(overrides)
     if overrides.always_validates is None:
         overrides = replace(overrides, always_validates=kind.always_validates)
     classes = reader.classes() or given.classes
@@ -59,6 +60,23 @@ def make_plan(
         given, classes, overrides, samples, epochs=epochs, is_pretrained=is_pretrained
     )
     return Plan(recipe, names, samples, _validation(dataset))
+
+
+def choose_precision(asked: str | None, overrides: Overrides, device: torch.device) -> str:
+    """The precision that was asked for, or else the resumed run's, or else the recipe's."""
+    usual = _recipe_kind(overrides).usual_precision(device)
+    precision = overrides.precision or usual
+    if not asked and why_unavailable(precision, device):
+        log.warning(f"The run was in {precision}, which {device} lacks, so it goes on in {usual}.")
+        return usual
+    return precision
+
+
+def _recipe_kind(overrides: Overrides) -> type[Recipe]:
+    kind = _RECIPES.get(overrides.recipe or Recipe.name)
+    if kind is None:
+        raise DarknetError(f"A recipe is {' or '.join(_RECIPES)}, not {overrides.recipe}.")
+    return kind
 
 
 def _validation(dataset: Dataset) -> list[Sample]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
 from typing_extensions import Self
 
 from pydarknet.data.samples import Sample
@@ -11,6 +12,7 @@ from pydarknet.errors import DarknetError
 from pydarknet.model.cfg import NET
 from pydarknet.model.graph import Graph
 from pydarknet.network import Network
+from pydarknet.runtime.devices import Precision
 from pydarknet.training import schedule
 from pydarknet.training.loss import Loss
 from pydarknet.training.optimizer import Optimizer
@@ -79,6 +81,11 @@ class Recipe:
         if graph.net.subdivisions != self.graph.net.subdivisions:
             overrides = replace(overrides, subdivisions=graph.net.subdivisions)
         return type(self)(graph, overrides, self.images)
+
+    @classmethod
+    def usual_precision(cls, device: torch.device) -> Precision:
+        """The precision to train in on a device, where the user has chosen none."""
+        return "fp32"
 
     @classmethod
     def _batch(cls, given: Graph, overrides: Overrides) -> int:

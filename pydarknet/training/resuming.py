@@ -23,6 +23,8 @@ from pydarknet.util import files
 from pydarknet.zoo.loading import require_file
 
 log = logging.getLogger(__name__)
+_UNRECORDED = {"always_validates": False, "precision": "fp32"}
+"""The options of a run whose checkpoint is from before they were stored."""
 
 
 @dataclass
@@ -41,7 +43,7 @@ class RunState:
     def unpack(cls, training: dict[str, Any]) -> "RunState":
         """Read the run's state from the `training` entry of a .pt checkpoint."""
         return cls(
-            overrides=Overrides(**{"always_validates": False} | training["overrides"]),
+            overrides=Overrides(**_UNRECORDED | training["overrides"]),
             iteration=training["iteration"],
             history=History.from_rows(training["history"].tolist()),
             step={"update": training["update"], "scaler": training["scaler"]},

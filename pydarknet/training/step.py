@@ -20,6 +20,7 @@ from pydarknet.runtime.cpu.memory import keep_freed_memory
 from pydarknet.runtime.cuda.flags import timed_algorithms
 from pydarknet.runtime.distributed import ProcessGroup
 from pydarknet.training import cmbn
+from pydarknet.training.extra_loss import ExtraLoss, extra_term
 from pydarknet.training.overrides import mini_batch_size
 from pydarknet.training.recipe import Recipe
 
@@ -35,7 +36,7 @@ class Outcome(NamedTuple):
     """An iteration's loss, averaged over all processes, and whether any of them asked to stop."""
 
     parts: list[float]
-    """The box, objectness and class parts of the loss."""
+    """The box, objectness and class parts of the loss, and then the user's term, if any."""
     is_stopping: bool
 
 
@@ -49,6 +50,7 @@ class TrainStep:
         precision: str = "fp32",
         compile: bool = False,
         recipe: Recipe | None = None,
+        extra_loss: ExtraLoss | None = None,
     ) -> None:
         if precision == "int8":
             raise DarknetError("int8 is for detection. Train in fp32, bf16 or fp16.")
@@ -72,6 +74,7 @@ class TrainStep:
         self._cmbn = cmbn.install(network) if len(self.slots) > 1 else []
         self._has_dropout = any(isinstance(layer, Dropout) for layer in network.graph.layers)
         self.loss = self.recipe.loss(network, compile).to(device)
+        self._extra_loss = extra_loss
         self.scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
         self._frozen: int | None = None
         self._parallel: Any = None
@@ -85,19 +88,19 @@ class TrainStep:
         """Run iteration n, on a mini-batch per entry of `slots`."""
         with compiler_errors():
             readings = self.backward(n, batches, wants_to_stop)
-        total, box, objectness, classes, stop_votes, overflow = readings.tolist()
+        total, *parts, stop_votes, overflow = readings.tolist()
         if not math.isfinite(total):
             raise Diverged(f"The loss is {total} at iteration {n}.")
         if overflow:
             self.optimizer.skip()
         else:
             self.optimizer.step(n)
-        return Outcome([box, objectness, classes], is_stopping=stop_votes > 0)
+        return Outcome(parts, is_stopping=stop_votes > 0)
 
     def backward(self, n: int, batches: Iterable[MiniBatch], wants_to_stop: bool = False) -> Tensor:
         """Run the forward and backward passes of iteration n, accumulating the gradients.
 
-        It returns the loss, its three parts, the stop votes and the fp16 overflow flag in one
+        It returns the loss, its parts, the stop votes and the fp16 overflow flag in one
         tensor, so that reading them takes one device sync.
         """
         self._wrap(frozen=self.optimizer.begin(n))
@@ -146,9 +149,14 @@ class TrainStep:
             heads = self._forward(images)
         height, width = images.shape[2:]
         loss = self.loss(heads, truth, (width, height))
+        parts = [self.loss.box, self.loss.objectness, self.loss.classes]
+        if self._extra_loss is not None:
+            term = extra_term(self._extra_loss, heads, truth)
+            loss = loss + term
+            parts.append(term.detach())
         if loss.requires_grad:
             self.scaler.scale(loss / len(self.slots)).backward()
-        return torch.stack([loss.detach(), self.loss.box, self.loss.objectness, self.loss.classes])
+        return torch.stack([loss.detach(), *parts])
 
     def _unscale(self, one: Tensor) -> Tensor:
         """Undo fp16's loss scaling. 1 if the gradients overflowed, which lowers the scale."""

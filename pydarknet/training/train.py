@@ -4,7 +4,7 @@ import logging
 import math
 import os
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -24,12 +24,13 @@ from pydarknet.runtime.distributed import ProcessGroup, joined
 from pydarknet.training import pruning
 from pydarknet.training.backup import Backup, run_name
 from pydarknet.training.checkpoints import Checkpoints, opened
+from pydarknet.training.extra_loss import ExtraLoss
 from pydarknet.training.loop import Callback, Loop
 from pydarknet.training.loss import Loss
 from pydarknet.training.memory import Footprint, fitted
 from pydarknet.training.monitor import tensorboard_writer
 from pydarknet.training.overrides import Overrides
-from pydarknet.training.planning import Plan, RecipeName, make_plan
+from pydarknet.training.planning import Plan, RecipeName, choose_precision, make_plan
 from pydarknet.training.pretrained import read_pretrained
 from pydarknet.training.preview import write_previews
 from pydarknet.training.pruning import PruningReport
@@ -107,8 +108,9 @@ def train(
     preview: files.PathLike | None = None,
     tensorboard: files.PathLike | None = None,
     callback: Callback | None = None,
+    extra_loss: ExtraLoss | None = None,
     device: Device = None,
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32",
+    precision: Literal["fp32", "bf16", "fp16"] | None = None,
     compile: bool = False,
     workers: int | None = None,
     threads: int | None = None,
@@ -143,8 +145,11 @@ def train(
         preview: Write augmented samples to this folder instead of training.
         tensorboard: A folder for TensorBoard's event files.
         callback: Called with a `Progress` after each iteration. Returning True saves and stops.
+        extra_loss: Called with each mini-batch's raw heads and truth, as a `Loss` is. The scalar
+            that it returns is added to the recipe's loss, which is a mean over the images.
         device: cpu, mps, cuda or cuda:N. The default is the fastest that is present.
-        precision: fp32, or bf16 or fp16 for mixed precision.
+        precision: fp32, or bf16 or fp16 for mixed precision. The default is a resumed run's own, or
+            else fp32 for Darknet's recipe, and the fastest that the device has for the fast one.
         compile: Put the network and the loss through `torch.compile`.
         workers: The number of processes that load images, or 0 to load them in this one. The
             default depends on the device and the number of cores.
@@ -155,6 +160,8 @@ def train(
         raise DarknetError("--resume continues a run and --clear starts anew. Choose one.")
     if epochs is not None and (iterations is not None or not 0 < epochs < math.inf):
         raise DarknetError("Give a number of --epochs above 0, or of --iterations, but not both.")
+    if extra_loss is not None and not callable(extra_loss):
+        raise DarknetError("extra_loss must be a function of the heads and the truth.")
     if weights is None and (is_pt(cfg) or runs_in(cfg)):
         weights = cfg
     if prune is not None and not (0 < prune < 1 and weights):
@@ -175,6 +182,8 @@ def train(
         freeze=freeze,
         patience=patience,
         tensorboard=None if tensorboard is None else os.fspath(tensorboard),
+        precision=precision,
+        has_extra_loss=extra_loss is not None,
     )
     if preview:
         write_previews(make_plan(reader, given, asked, epochs, bool(weights)), Path(preview))
@@ -187,11 +196,14 @@ def train(
         opened(run, weights, resume=resume, clear=clear, leads=group.leads) as checkpoints,
     ):
         overrides = asked.over(checkpoints.state.overrides)
+        arithmetic = choose_precision(precision, overrides, group.device)
+        overrides = replace(overrides, precision=arithmetic)
         if overrides.tensorboard:
             tensorboard_writer()
         with group.leader_first():
             plan = make_plan(reader, given, overrides, epochs, bool(weights))
-        plan = plan._replace(recipe=fitted(plan.recipe, group, float_type(precision, group.device)))
+        dtype = float_type(arithmetic, group.device)
+        plan = plan._replace(recipe=fitted(plan.recipe, group, dtype))
 
         source = None
         if weights and (prune or not checkpoints.resumed):
@@ -207,7 +219,7 @@ def train(
             plan = plan._replace(recipe=plan.recipe.for_graph(source.graph))
 
         network = _first_network(source, plan, checkpoints)
-        step = TrainStep(network, group, precision, compile, plan.recipe)
+        step = TrainStep(network, group, arithmetic, compile, plan.recipe, extra_loss)
         workers = _usual_workers(group, cores) if workers is None else workers
         trained = _run(_make_loop(step, plan, reader, checkpoints, workers, callback), plan.names)
     if original and group.leads:
@@ -302,6 +314,6 @@ def _announce(loop: Loop) -> None:
         f"Training on {len(loop.batches.scenes.samples):,} images at "
         f"{format_size(loop.network.graph.size)} for {net.max_batches:,} iterations of {net.batch} "
         f"in {net.subdivisions} subdivisions, by the {loop.recipe.name} recipe at a rate of "
-        f"{loop.recipe.peak_rate:g}, on {loop.group.device} in about "
-        f"{footprint.total / 1e9:.1f} GB."
+        f"{loop.recipe.peak_rate:g}, in {loop.recipe.overrides.precision} on {loop.group.device} "
+        f"in about {footprint.total / 1e9:.1f} GB."
     )
