@@ -1,9 +1,10 @@
-"""The `check` and `anchors` commands, which inspect a data set."""
+"""The `check`, `anchors` and `dataset` commands, which inspect and convert data sets."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -145,3 +146,48 @@ def anchors(
             "were trained with, so compare the two.",
             err=True,
         )
+
+
+def _renamings(_context: click.Context, _option: object, texts: Sequence[str]) -> dict[str, str]:
+    """Parse each `--rename OLD=NEW`. One may hold several, as in `a=b,c=d`."""
+    renamings: dict[str, str] = {}
+    for text in texts:
+        pairs = text.split(",")
+        for pair in pairs if all("=" in pair for pair in pairs) else [text]:
+            old, _, new = (part.strip() for part in pair.rpartition("="))
+            if not (old and new):
+                raise click.BadParameter(f"expected OLD=NEW, not {pair}")
+            if renamings.setdefault(old, new) != new:
+                raise click.BadParameter(f"{old} cannot become both {renamings[old]} and {new}")
+    return renamings
+
+
+@click.command()
+@click.argument("data", nargs=-1, required=True)
+@click.argument("out")
+@click.option(
+    "--format",
+    type=click.Choice(["darknet", "yaml", "coco", "voc"]),
+    default="darknet",
+    show_default=True,
+)
+@click.option(
+    "--classes",
+    type=options.class_list,
+    metavar="A,B",
+    help="Keep only these, by their new names, and number them in this order.",
+)
+@click.option(
+    "--rename",
+    multiple=True,
+    callback=_renamings,
+    metavar="OLD=NEW",
+    help="Rename a class, or merge it into another. It can be repeated.",
+)
+@options.levels
+@options.threads
+def dataset(data: Sequence[str], out: str, **settings: Any) -> None:
+    """Merge data sets by class name, filter them and convert them, into the new folder OUT."""
+    from pydarknet.data.writers.conversion import convert_dataset
+
+    convert_dataset(data, out, **settings)

@@ -33,6 +33,11 @@ def whole_numbers(text: str) -> list[int]:
     return [int(item) for item in text.split(",")]
 
 
+def class_list(text: str) -> list[str]:
+    """Parse an option's comma-separated classes, such as person,dog."""
+    return [name.strip() for name in text.split(",")] if text else []
+
+
 def thresh(text: str) -> float | str:
     """Check a `--thresh` that is one score. One that names classes is left to the detector."""
     return text if "=" in text else FRACTION(text)

@@ -61,8 +61,9 @@ def save(path: files.PathLike, pixels: np.ndarray, mark: str = MARK) -> None:
 
 
 def encode(pixels: np.ndarray, kind: str, mark: str | None = None) -> bytes:
-    """Encode BGR pixels in the Pillow format `kind`, such as "JPEG", embedding `mark` if given."""
-    picture = Image.fromarray(images.swap_red_and_blue(pixels))
+    """Encode grey or BGR pixels in the Pillow format `kind`, such as "JPEG", with any `mark`."""
+    is_grey = pixels.shape[2] == 1
+    picture = Image.fromarray(pixels[..., 0] if is_grey else images.swap_red_and_blue(pixels))
     buffer = io.BytesIO()  # Given a file, Pillow does not notice a write that stops short.
     if kind == "JPEG":
         picture.save(buffer, kind, quality=92, comment=mark)

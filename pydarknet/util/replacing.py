@@ -82,6 +82,13 @@ def is_free(path: Path, rule: Rule) -> bool:
     return not os.path.lexists(path) or (os.path.isfile(path) and rule.allows(path))
 
 
+def check_folder(output: files.PathLike) -> None:
+    """Refuse an output folder unless it is new or empty."""
+    with files.reporting(output, "write"):
+        if os.path.lexists(output) and (not os.path.isdir(output) or os.listdir(output)):
+            raise DarknetError(f"{output} exists, and is kept. Name a new or an empty folder.")
+
+
 def check(output: files.PathLike | None, rule: Rule, inputs: Iterable[object] = ()) -> None:
     """Refuse an output that would replace one of its `inputs`, or a file that the rule protects.
 

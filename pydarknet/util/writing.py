@@ -3,13 +3,14 @@
 import json
 import os
 import secrets
+import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from pydarknet.errors import DarknetError
-from pydarknet.util import replacing
+from pydarknet.util import interrupts, replacing
 from pydarknet.util.files import PathLike, reporting
 from pydarknet.util.replacing import Rule
 
@@ -24,7 +25,7 @@ def atomic(path: PathLike, replaces: Rule) -> Iterator[Path]:
         return
     replacing.check(path, replaces)
     final = Path(os.path.realpath(path))
-    partial = final.with_name(f".partial-{secrets.token_hex(6)}{final.suffix}")
+    partial = final.with_name(_partial_name() + final.suffix)
     try:
         _create(partial, origin=path)
         yield partial
@@ -35,6 +36,50 @@ def atomic(path: PathLike, replaces: Rule) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+class NewFolder:
+    """A hidden folder that is being filled. Errors name its files by the `final` folder."""
+
+    def __init__(self, path: Path, final: PathLike) -> None:
+        self.path = path
+        self._final = final
+        self._made: set[Path] = set()
+
+    def save(self, path: Path, chunks: Iterable[bytes]) -> None:
+        """Write a new file under `self.path`. Only the folder as a whole is atomic."""
+        try:
+            if path.parent not in self._made:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                self._made.add(path.parent)
+            with open(path, "xb") as file:
+                file.writelines(chunks)
+        except OSError:
+            with reporting(Path(self._final, path.relative_to(self.path)), "write"):
+                raise
+
+
+@contextmanager
+def new_folder(path: PathLike) -> Iterator[NewFolder]:
+    """Yield a hidden folder to fill, which becomes `path` if the block succeeds."""
+    replacing.check_folder(path)
+    final = Path(os.path.realpath(path))
+    # A folder that exists may be a mount point or a shell's, so it is filled and not replaced.
+    is_filled = final.exists()
+    partial = (final if is_filled else final.parent) / _partial_name()
+    try:
+        with reporting(path, "write"):
+            partial.mkdir(parents=True)
+        yield NewFolder(partial, path)
+        with interrupts.deferred(), reporting(path, "write"):
+            if is_filled:
+                for entry in list(partial.iterdir()):
+                    entry.rename(final / entry.name)
+            else:
+                partial.rename(final)
+    finally:
+        with interrupts.deferred():
+            shutil.rmtree(partial, ignore_errors=True)
 
 
 def in_place(path: PathLike, replaces: Rule) -> Path:
@@ -153,6 +198,10 @@ def _write_end(path: PathLike, position: int, text: str) -> None:
         file.seek(position)
         file.write(text.encode())
         file.truncate()
+
+
+def _partial_name() -> str:
+    return f".partial-{secrets.token_hex(6)}"
 
 
 def _is_special(path: PathLike) -> bool:

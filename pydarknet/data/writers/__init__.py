@@ -1,0 +1,1 @@
+"""Writing data sets: a writer for each format, and the jobs that use them."""
