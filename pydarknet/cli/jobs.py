@@ -6,6 +6,7 @@ import itertools
 import logging
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -121,7 +122,7 @@ def feed(
             for found in detector.stream(share.inputs, failures.report, **options):
                 found = outputs.shown(found)
                 with _unbroken():
-                    yield found
+                    yield replace(found, heatmap=None)  # It is too large to send to a process.
                     for write in writers:
                         write(found)
                 total = images + sum(video.track.length or 0 for video in videos)

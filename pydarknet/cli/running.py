@@ -22,7 +22,9 @@ from pydarknet.util import replacing
 @click.argument("arguments", metavar="MODEL SOURCE...", nargs=-1, required=True)
 @options.detecting
 @options.tiling
-@click.option("--classes", metavar="A,B", help="Keep only these names or numbers.")
+@click.option(
+    "--classes", type=options.class_list, metavar="A,B", help="Keep only these names or numbers."
+)
 @click.option("--json", metavar="FILE", help="Darknet's -out format. - is standard output.")
 @click.option("--csv", metavar="FILE", help="A row per detection. - is standard output.")
 @click.option("--track", is_flag=True, help="Follow objects through each video, and count them.")
@@ -30,9 +32,16 @@ from pydarknet.util import replacing
 @click.option(
     "--blur", is_flag=True, help="Make what is found unrecognisable in all that is saved."
 )
+@click.option("--heatmap", is_flag=True, help="Draw what the detections rest on, by Grad-CAM.")
 @click.option("--out", type=Path, default="predictions", help="Where pictures go. [predictions]")
 @click.option("--no-save", is_flag=True, help="Save no pictures or videos.")
 @click.option("--save-labels", type=Path, metavar="DIR", help="Write Darknet label files.")
+@click.option(
+    "--save-dataset",
+    type=Path,
+    metavar="DIR",
+    help="Save the images or frames as a new data set, labelled by the model.",
+)
 @click.option("--crops", type=Path, metavar="DIR", help="Save each object, in a folder per class.")
 @click.option("--overwrite", is_flag=True, help="Let --save-labels replace label files.")
 @click.option("--show", is_flag=True, help="Show the results in a window.")
@@ -47,15 +56,17 @@ def detect(
     arguments: Sequence[str],
     tile: bool,
     tile_size: str | None,
-    classes: str | None,
+    classes: list[str] | None,
     json: str | None,
     csv: str | None,
     track: bool,
     every: str | None,
     blur: bool,
+    heatmap: bool,
     out: Path,
     no_save: bool,
     save_labels: Path | None,
+    save_dataset: Path | None,
     crops: Path | None,
     overwrite: bool,
     show: bool,
@@ -65,6 +76,7 @@ def detect(
 ) -> None:
     """Detect in images, folders, globs, .txt lists, videos, cameras (0) and stream URLs."""
     cfg, weights, given = options.split_model(arguments, "SOURCE...")
+    from pydarknet.data.writers.prelabelling import Prelabels
     from pydarknet.inference import outputs
     from pydarknet.inference.crops import Crops
     from pydarknet.inference.detector import Detector
@@ -78,11 +90,15 @@ def detect(
     read = [*arguments, settings["names"], *map(location, inputs)]
     replacing.check(json, replacing.JSON, read)
     replacing.check(csv, OUR_CSV, read)
+    if save_dataset:
+        replacing.check_folder(save_dataset)
     if json and csv and os.path.abspath(json) == os.path.abspath(csv):
         raise DarknetError(f"--json and --csv cannot both write to {json}.")
     Every.parse(every)
     if (track or every) and all(isinstance(each, Path) for each in inputs):
         raise DarknetError("--track and --every are for videos and cameras, and these are images.")
+    if heatmap and no_save and not show:
+        raise DarknetError("--heatmap is drawn on the pictures, and --no-save saves none.")
     if show and (reason := outputs.why_no_window()):
         raise DarknetError(f"Cannot --show: {reason}")
     jobs.tune_allocator(settings["device"])
@@ -93,9 +109,9 @@ def detect(
         detector = Detector(
             cfg,
             weights,
-            classes=[name.strip() for name in classes.split(",")] if classes else None,
+            classes=classes or None,
             tile=tile_size or tile,
-            brief=jobs.is_brief(inputs) and not (tile or tile_size),
+            brief=jobs.is_brief(inputs) and not (tile or tile_size or heatmap),
             **settings,
         )
         reports: list[outputs.Sink] = []
@@ -109,6 +125,8 @@ def detect(
         writers: list[outputs.Sink] = []
         if save_labels:
             writers.append(failures.reported()(outputs.label_folder(save_labels, overwrite)))
+        if save_dataset:
+            writers.append(stack.enter_context(closing(Prelabels(save_dataset, detector, blur))))
         if crops:
             writers.append(failures.reported()(Crops(crops)))
         if not no_save:
@@ -116,7 +134,7 @@ def detect(
         if show:
             writers.append(outputs.show)
         streaming = {"reconnect": reconnect, "every": every, "track": track, "blur": blur}
-        jobs.feed(detector, share, failures, reports, writers, **streaming)
+        jobs.feed(detector, share, failures, reports, writers, heatmap=heatmap, **streaming)
     failures.exit_if_any()
 
 

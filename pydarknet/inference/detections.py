@@ -72,6 +72,8 @@ class Detections:
     """For a live source, the local date and time at which the frame arrived."""
     track_ids: np.ndarray | None = None
     """With `track`, each object's id in its video, from 1. It is -1 until it is seen twice."""
+    heatmap: np.ndarray | None = None
+    """With `heatmap`, the evidence for the detections at each pixel, from 0 to 1."""
 
     def __post_init__(self) -> None:
         if self.boxes.shape != (len(self), 4) or self.class_ids.shape != (len(self),):
@@ -175,7 +177,7 @@ class Detections:
         labels: Sequence[str] | None = None,
         thickness: int | None = None,
     ) -> np.ndarray:
-        """Draw the boxes and labels on a copy of the image, and return it in BGR.
+        """Draw the boxes, labels and any heat map on a copy of the image, and return it in BGR.
 
         Args:
             image: Another image of the same size to draw on.
@@ -196,7 +198,8 @@ class Detections:
             letterings.append(fonts.lettering(text + suffix, stand_in=f"class {class_id}{suffix}"))
         colours = [drawing.colour(class_id) for class_id in self.class_ids.tolist()]
         canvas = self.pixels() if image is None else to_pixels(image, levels=self.levels)
-        return drawing.draw(canvas.copy(), self.boxes, letterings, colours, thickness)
+        canvas = canvas.copy() if self.heatmap is None else drawing.tint(canvas, self.heatmap)
+        return drawing.draw(canvas, self.boxes, letterings, colours, thickness)
 
     def save(self, path: files.PathLike) -> None:
         """Save the image with its boxes drawn to `path`, in the format of its suffix.

@@ -1,7 +1,8 @@
 """`Detector`: object detection in images and video, with Darknet's resizing and NMS."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import TypeVar, overload
 
 import numpy as np
@@ -12,6 +13,7 @@ from pydarknet.errors import DarknetError
 from pydarknet.inference import inputs, scheduling, tiling
 from pydarknet.inference.criteria import Criteria
 from pydarknet.inference.detections import Detections
+from pydarknet.inference.heatmaps import GradCam
 from pydarknet.inference.inputs import Input, PictureBatch
 from pydarknet.inference.predictor import Model, Predictor, PredictorKeywords
 from pydarknet.inference.runners import Started
@@ -25,6 +27,7 @@ from pydarknet.model.graph import SizeLike
 from pydarknet.model.layers import Size
 from pydarknet.model.layers.heads import NMS, THRESH
 from pydarknet.ops.boxes import Rect
+from pydarknet.runtime.cpu import threads
 from pydarknet.runtime.onnx_runtime import OnnxModel
 from pydarknet.util.files import PathLike
 
@@ -177,6 +180,7 @@ class Detector(Predictor):
         every: int | str | None = None,
         track: bool = False,
         blur: bool = False,
+        heatmap: bool = False,
         keep_pixels: bool = False,
     ) -> Iterator[Detections]:
         """Yield the detections in each image or video frame of some sources, in bounded memory.
@@ -195,14 +199,25 @@ class Detector(Predictor):
             every: Take only every Nth frame, or one in so many seconds, as in `"0.5s"`.
             track: Follow objects through each video, and give their `track_ids`.
             blur: Blur what is found in each result's image, and so in all that is made from it.
+            heatmap: Give each result a `heatmap`, as `with_heatmap` does.
             keep_pixels: Have a file's result hold its pixels, so that drawing need not decode it
                 again. Otherwise it holds the path, and a long list of results stays small.
         """
         criteria = self.criteria(thresh=thresh, nms=nms, classes=classes)
         interval = Every.parse(every)
-        stream = Stream(self, criteria, on_error, reconnect, interval, track, keep_pixels or blur)
+        add_heatmap = self._heatmap_adder() if heatmap else None
+        keep_pixels = keep_pixels or blur or heatmap
+        stream = Stream(self, criteria, on_error, reconnect, interval, track, keep_pixels)
         for found in stream.results(expand(source)):
+            found = add_heatmap(found) if add_heatmap else found
             yield found.blurred() if blur else found
+
+    def with_heatmap(self, found: Detections) -> Detections:
+        """A copy of this detector's result with its Grad-CAM as `heatmap`, which `draw` shows.
+
+        For the map of some detections alone, select them first, as in `found[:1]`.
+        """
+        return self._heatmap_adder()(found)
 
     def in_files(
         self,
@@ -254,6 +269,26 @@ class Detector(Predictor):
             class_ids=self.classes if classes is None else class_numbers(classes, self.names),
             distance_power=self.info.distance_power,
         )
+
+    def _heatmap_adder(self) -> Callable[[Detections], Detections]:
+        if isinstance(self._model, OnnxModel):
+            raise DarknetError(
+                f"A heat map needs gradients, which {self.info.origin} cannot give. Use the model "
+                "that it was exported from."
+            )
+        if self.tile:
+            raise DarknetError("A heat map shows one pass over the image, so it takes no --tile.")
+        tensors = self._files.tensors() if self._files else self._model.tensors
+        grad_cam = GradCam(replace(self._model, tensors=tensors))
+
+        def add(found: Detections) -> Detections:
+            if found.image is None:
+                raise DarknetError("These detections have no image to make a heat map of.")
+            pixels = self.read(found.image)
+            with threads.limited(self.runner.threads):
+                return replace(found, heatmap=grad_cam(found, pixels, self._fit(pixels)))
+
+        return add
 
     def _each(
         self,

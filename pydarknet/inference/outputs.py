@@ -67,10 +67,22 @@ def json_file(path: files.PathLike, live: bool = False) -> Iterator[Sink]:
         yield lambda found: write(entry(found))
 
 
+def _distinct(found: Detections) -> Detections:
+    """Each distinct box once, with its best class."""
+    _, firsts = np.unique(found.boxes, axis=0, return_index=True)
+    return found[np.sort(firsts)]
+
+
+def as_labels(found: Detections) -> Detections:
+    """The detections that can be labels: each box once, and only its part inside the image."""
+    inside = found.clipped()
+    has_area = inside.relative[:, 2:].min(1) > 0
+    return _distinct(inside[has_area])
+
+
 def write_labels(found: Detections, path: Path, overwrite: bool) -> None:
     """Write a Darknet label file: a line for each distinct box, with its best class."""
-    _, firsts = np.unique(found.boxes, axis=0, return_index=True)
-    best = found[np.sort(firsts)]
+    best = _distinct(found)
     rows = zip(best.class_ids, best.relative, strict=True)
     text = "".join(f"{i} {x:.4f} {y:.4f} {w:.4f} {h:.4f}\n" for i, (x, y, w, h) in rows)
     rule = replacing.unless_overwrite(replacing.same_text(text), overwrite)
@@ -100,9 +112,7 @@ def label_folder(folder: Path, overwrite: bool) -> Sink:
         path = namer.claim(stem, ".txt", remember=found.clock is None)
         if path.stem != stem:
             log.warning(f"Another input has that name, so the labels of {found.source} are {path}.")
-        inside = found.clipped()
-        has_area = inside.relative[:, 2:].min(1) > 0
-        write_labels(inside[has_area], path, overwrite)
+        write_labels(as_labels(found), path, overwrite)
 
     return write
 

@@ -1,4 +1,4 @@
-"""Drawing boxes and labels on an image, legibly at any size."""
+"""Drawing boxes, labels and heat maps on an image, legibly at any size."""
 
 import colorsys
 import functools
@@ -21,6 +21,7 @@ _MOST_LABELS = 500
 _LONGEST_LABEL = 200
 _BLUR_MARGIN = 0.15
 """The share of a box's size that is blurred beyond each edge, since a box may cut off a head."""
+_HEAT_OPACITY = 0.7
 _MOST_CELLS = 4
 _LEAST_CELL = 12
 """A blurred box keeps at most so many colours along a side, each for so many pixels or more."""
@@ -70,6 +71,14 @@ def blur(canvas: np.ndarray, boxes: np.ndarray) -> np.ndarray:
             means = cv2.resize(patch, cells, interpolation=cv2.INTER_AREA)
             patch[:] = cv2.resize(means, size_of(patch))
     return canvas
+
+
+def tint(canvas: np.ndarray, heat: np.ndarray) -> np.ndarray:
+    """A copy of `canvas` under a heat map in 0..1, from blue to red. At 0 it is unchanged."""
+    heat = cv2.resize(heat, size_of(canvas))
+    colours = cv2.applyColorMap(cv2.convertScaleAbs(heat, alpha=255), cv2.COLORMAP_TURBO)
+    opacity = _HEAT_OPACITY * np.sqrt(heat, dtype=np.float32)
+    return cv2.blendLinear(colours, canvas, opacity, 1 - opacity)
 
 
 def _frame(
