@@ -76,7 +76,7 @@ def detect(
 ) -> None:
     """Detect in images, folders, globs, .txt lists, videos, cameras (0) and stream URLs."""
     cfg, weights, given = options.split_model(arguments, "SOURCE...")
-    from pydarknet.data.writers.prelabelling import Prelabels
+    from pydarknet.data.writers.prelabelling import prelabelling
     from pydarknet.inference import outputs
     from pydarknet.inference.crops import Crops
     from pydarknet.inference.detector import Detector
@@ -111,7 +111,7 @@ def detect(
             weights,
             classes=classes or None,
             tile=tile_size or tile,
-            brief=jobs.is_brief(inputs) and not (tile or tile_size or heatmap),
+            brief=jobs.is_brief(inputs) and not (tile or tile_size),
             **settings,
         )
         reports: list[outputs.Sink] = []
@@ -126,7 +126,7 @@ def detect(
         if save_labels:
             writers.append(failures.reported()(outputs.label_folder(save_labels, overwrite)))
         if save_dataset:
-            writers.append(stack.enter_context(closing(Prelabels(save_dataset, detector, blur))))
+            writers.append(stack.enter_context(prelabelling(save_dataset, detector, blur, group)))
         if crops:
             writers.append(failures.reported()(Crops(crops)))
         if not no_save:

@@ -214,6 +214,7 @@ def test_sets_merge_by_class_name(pets, caplog):
     pictures = {"train/a.png": [(0, *BOX), (1, *OTHER_BOX)], "test/c.png": [(2, *BOX)]}
     farm = write_set("farm", ["cat", "Dog", "hen"], pictures)
     put("farm/LICENSE", "The farm's")
+    put("farm/license-1.txt", "0 0.5 0.5 0.1 0.1")
     before = snapshot("pets"), snapshot("farm")
     convert_dataset([pets, farm], "all")
     assert dataset_of("all").names == ["dog", "cat", "Dog", "hen"]
@@ -228,7 +229,8 @@ def test_sets_merge_by_class_name(pets, caplog):
     }
     assert "no boxes of Dog, hen. Any such objects in its images will count as backg" in caplog.text
     assert "--rename Dog=dog" in caplog.text
-    assert same("all/LICENSE", "farm/LICENSE") and before == (snapshot("pets"), snapshot("farm"))
+    assert same("all/LICENSE", "farm/LICENSE") and not Path("all/license-1.txt").exists()
+    assert before == (snapshot("pets"), snapshot("farm"))
 
     caplog.clear()
     convert_dataset([pets, farm], "some", rename={"Dog": "dog"}, classes=["cat", "dog"])

@@ -10,6 +10,7 @@ from pydarknet.data.dataset import Dataset
 from pydarknet.data.formats import reader_for
 from pydarknet.data.formats.data_file import DataFile
 from pydarknet.data.formats.data_yaml import DataYaml
+from pydarknet.data.formats.labels import is_label_file
 from pydarknet.data.formats.reader import Reader
 from pydarknet.data.formats.splits import splits_among
 from pydarknet.data.samples import Findings, Sample, all_labels
@@ -35,7 +36,7 @@ WRITERS: dict[str, type[Writer]] = {
     "coco": CocoWriter,
     "voc": VocWriter,
 }
-_CREDITS = re.compile(r"(?i)(readme|licen[sc]e|citation)([\w.-]*\.(txt|md|cff))?")
+_CREDITS = re.compile(r"(?i)(readme|licen[sc]e|citation)(-\w+)?((\.\w+)?\.(txt|md|cff))?")
 _IGNORED_BOXES = {"difficult": "difficult objects", "crowds": "crowd regions"}
 
 
@@ -193,6 +194,7 @@ def _copy_credits(sources: Iterable[SourceSet], folder: writing.NewFolder) -> No
     for home in dict.fromkeys(homes):
         with files.reporting(home):
             paths = sorted(path for path in home.iterdir() if _CREDITS.fullmatch(path.name))
-        for path in filter(Path.is_file, paths):
-            contents = files.read_bytes(path, limits.TEXT_BYTES)
-            folder.save(namer.claim(path.stem, path.suffix), [contents])
+        for path in paths:
+            if path.is_file() and not is_label_file(path):  # Such as those of licence plates.
+                contents = files.read_bytes(path, limits.TEXT_BYTES)
+                folder.save(namer.claim(path.stem, path.suffix), [contents])

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pydarknet.data.class_matching import is_same_class
+from pydarknet.data.class_matching import match_classes
 from pydarknet.data.formats.splits import SPLITS
 from pydarknet.data.samples import Findings, Sample
 from pydarknet.errors import DarknetError, quote, suggest
@@ -174,9 +174,12 @@ def _warn_of_look_alikes(
     """Warn of names such as `Dog` and `dog` in two sets. In one set, they are meant to differ."""
     kept = [{rename.get(name, name) for name in source.order} & set(names) for source in sources]
     for first, second in itertools.combinations(kept, 2):
-        for name, other in itertools.product(sorted(first - second), sorted(second - first)):
-            if is_same_class(name, other):
+        ours = sorted(first - second)
+        theirs = sorted(second - first)
+        # With no count of classes, nothing is matched by its number.
+        for other, match in zip(theirs, match_classes(ours, 0, theirs), strict=True):
+            if match is not None:
                 log.warning(
-                    f"{name} and {other} stay two classes. If they are one, add "
-                    f"--rename {quote(f'{other}={name}')}."
+                    f"{ours[match]} and {other} stay two classes. If they are one, add "
+                    f"--rename {quote(f'{other}={ours[match]}')}."
                 )

@@ -2,8 +2,8 @@
 
 import functools
 import logging
-from collections.abc import Iterable
-from contextlib import closing
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +16,7 @@ from pydarknet.inference.detections import Detections
 from pydarknet.inference.detector import Detector
 from pydarknet.inference.scheduling import OnError
 from pydarknet.media.sources import Sources
+from pydarknet.runtime.distributed import ProcessGroup
 from pydarknet.util import replacing, writing
 from pydarknet.util.background import Background
 from pydarknet.util.files import PathLike
@@ -52,10 +53,29 @@ def save_dataset(
         on_error: As for `Detector.stream`.
     """
     replacing.check_folder(out)
-    with closing(Prelabels(Path(out), detector, is_blurred=blur)) as save:
+    with prelabelling(Path(out), detector, is_blurred=blur) as save:
         for found in detector.stream(source, on_error, every=every, blur=blur, reconnect=reconnect):
             save(outputs.shown(found))
     return Path(out)
+
+
+@contextmanager
+def prelabelling(
+    folder: Path, detector: Detector, is_blurred: bool, group: ProcessGroup | None = None
+) -> Iterator[outputs.Sink]:
+    """A sink that saves a data set. However it ends, it finishes it and says what was saved."""
+    prelabels = Prelabels(folder, detector, is_blurred)
+    saved = [prelabels.box_counts]
+    try:
+        with closing(prelabels):
+            yield prelabels
+        saved = group.gathered(prelabels.box_counts) if group else saved
+    finally:
+        if images := sum(map(len, saved)):
+            log.info(
+                f"Saved {folder}. Images: {images:,}. Boxes: {sum(map(sum, saved)):,}. Its labels "
+                "are a model's, so correct them before you train on it."
+            )
 
 
 class Prelabels:
@@ -70,27 +90,22 @@ class Prelabels:
         self._new_ids[kept] = range(len(kept))
         self._writer = DataYamlWriter(folder, [detector.names[number] for number in kept], _save)
         self._background = Background()
-        self._images = 0
-        self._boxes = 0
+        self.box_counts: list[int] = []
+        """The number of boxes in each image that is saved."""
 
     def __call__(self, found: Detections) -> None:
         self._background.submit(functools.partial(self._add, found))
         self._background.wait(pending=_MOST_WAITING)
 
     def close(self) -> None:
-        """Wait for every file, and say what was saved."""
+        """Wait for every file."""
         self._background.close()
-        if self._images:
-            log.info(
-                f"Saved {self._folder}. Images: {self._images:,}. Boxes: {self._boxes:,}. Its "
-                "labels are a model's, so correct them before you train on it."
-            )
         self._background.wait()
 
     def _add(self, found: Detections) -> None:
-        if not self._images:
+        if not self.box_counts:
             readme = _README.format(model=self._model)
-            writing.write_unless_different(self._folder / "README.txt", readme)
+            _save(self._folder / "README.txt", [readme.encode(errors="replace")])
             self._writer.describe({UNSPLIT: []})
         stem = outputs.stem_of(found.source, is_live=found.clock is not None)
         if found.frame is not None:
@@ -102,8 +117,7 @@ class Prelabels:
         best = outputs.as_labels(found)
         labels = np.column_stack([self._new_ids[best.class_ids], best.relative])
         self._writer.add(UNSPLIT, Sample(Path(stem + image.suffix), labels), image)
-        self._images += 1
-        self._boxes += len(labels)
+        self.box_counts.append(len(labels))
 
 
 def _save(path: Path, chunks: Iterable[bytes]) -> None:
