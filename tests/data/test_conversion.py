@@ -106,8 +106,10 @@ odd_stems = [
     "x.",
     "readme",
 ]
-spans = st.lists(st.integers(0, 4 * 48), min_size=2, max_size=2, unique=True).map(
-    lambda ends: sorted(end / 4 for end in ends)
+spans = (
+    st.lists(st.integers(0, 4 * 48), min_size=2, max_size=2, unique=True)
+    .map(lambda ends: sorted(end / 4 for end in ends))
+    .filter(lambda ends: ends[1] >= 2)  # Pixel boxes that all end sooner are refused as fractions.
 )
 
 
