@@ -13,6 +13,8 @@ from pydarknet.errors import DarknetError as DarknetError
 
 if TYPE_CHECKING:
     from pydarknet.data.training_set import TrainingSet as TrainingSet
+    from pydarknet.data.writers.conversion import convert_dataset as convert_dataset
+    from pydarknet.data.writers.prelabelling import save_dataset as save_dataset
     from pydarknet.evaluation.evaluate import evaluate as evaluate
     from pydarknet.evaluation.report import Report as Report
     from pydarknet.evaluation.top_k import ClassifierReport as ClassifierReport
@@ -44,6 +46,8 @@ _MODULES = {
     "Report": "evaluation.report",
     "ClassifierReport": "evaluation.top_k",
     "convert": "export.convert",
+    "convert_dataset": "data.writers.conversion",
+    "save_dataset": "data.writers.prelabelling",
     "Network": "network",
     "Loss": "training.loss",
     "Decoder": "ops.decode",

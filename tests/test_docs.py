@@ -148,6 +148,24 @@ def test_the_page_on_training(checkout, cli, tiny):
     assert variables["coarse"].shape == (1, 512, 13, 13)
 
 
+def test_the_page_on_labelling(checkout, cli, shared):
+    shutil.copyfile(shared / "data/photos/person.jpg", "photos/b.jpg")
+    video = cv2.VideoWriter("clip.mp4", cv2.VideoWriter.fourcc(*"mp4v"), 1, (416, 416))
+    for photo in ("photos/a.jpg", "photos/b.jpg"):
+        video.write(cv2.resize(cv2.imread(photo), (416, 416)))
+    video.release()
+    before, after = page("docs/labelling.md").split("## 3.")
+    run_commands(before, cli)
+    # In place of the labelling tool, which would export what it was given, corrected.
+    os.rename("to-label", "corrected")
+    run_commands(after, cli)
+    names = ["person", "vehicle", "circle", "square", "triangle"]
+    assert Detector("backup", brief=True).names == names
+    run_scripts(after)
+    assert Path("all-as-voc/classes.txt").read_text().split() == names
+    assert same("more-frames/labels/clip_frame_000002.txt", "frames/labels/clip_frame_000002.txt")
+
+
 def test_the_worked_kernel(kernels, capsys):
     run_scripts(page("docs/kernels.md"))
     assert "fmul contract nsz <2 x float>" in capsys.readouterr().out

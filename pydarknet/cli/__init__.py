@@ -36,6 +36,7 @@ _OUT_OF_MEMORY = re.compile("allocate memory|out of memory|not enough memory|bad
         accuracy.valid,
         datasets.check,
         datasets.anchors,
+        datasets.dataset,
         models.info,
         models.convert,
         models.new,

@@ -49,6 +49,8 @@ class Locator:
         if not os.path.exists(path):
             return beside if os.path.exists(beside) else self._find_moved(path, where)
         if os.path.exists(beside) and not path.samefile(beside):
+            if written.startswith("./"):  # As in Ultralytics' lists, this means beside the holder.
+                return beside
             raise DarknetError(
                 f"{where}: {written} could be {path.resolve()} or {beside.resolve()}. "
                 "Write the full path, or run from another folder."

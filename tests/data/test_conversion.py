@@ -413,3 +413,18 @@ except DarknetError as error:
 """
     assert run_python("-B", "-c", script).stdout.startswith("Cannot write out/train/a.png: ")
     assert os.listdir() == ["pets"]
+
+
+def test_the_command(pets, cli):
+    renamings = "--rename", "dog=hound,cat=puss", "--rename", "dog = hound"
+    output = cli("dataset", pets, "out", *renamings, "--classes", "puss, hound", "--format", "voc")
+    assert "Saved out. Classes: 2. Images: 2 train, 1 valid." in output.err
+    assert Path("out/classes.txt").read_text() == "puss\nhound\n"
+    assert "OLD=NEW" in cli("dataset", pets, "new", "--rename", "dog", status=2).err
+    assert "both a and b" in cli("dataset", pets, "new", "--rename", "dog=a,dog=b", status=2).err
+
+
+def test_a_set_is_read_from_inside_another(pets, monkeypatch):
+    convert_dataset(pets, "cats", classes="cat")
+    monkeypatch.chdir(convert_dataset(pets, "both"))
+    assert contents("../cats")["train"]["a.png"] == [("cat", *OTHER_BOX)]
