@@ -106,6 +106,13 @@ def _switch(name: str, description: str) -> options.Decorator:
 @click.option(
     "--class-loss/--no-class-loss", default=True, help="Without it, one class scores by objectness."
 )
+@click.option(
+    "--insert",
+    type=(int, str),
+    multiple=True,
+    metavar="N FILE",
+    help="Put FILE's sections after layer N, and renumber what refers across them.",
+)
 @click.option("--scales", type=int, help="How many heads. The fourth is at stride 4.")
 @click.option(
     "--depths", type=options.whole_numbers, metavar="1,4,8,8,4", help="Residual units per stage."

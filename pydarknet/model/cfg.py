@@ -7,7 +7,9 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
+
+from typing_extensions import Self
 
 from pydarknet.errors import DarknetError
 from pydarknet.util import files, limits
@@ -45,6 +47,11 @@ class Section:
         line = self.entries[key].line if key in self.entries else self.line
         return f"{self.origin}:{line}"
 
+    @property
+    def last_line(self) -> int:
+        """The number of the section's last line that is not blank or a comment."""
+        return max([self.line, *(x.line for x in [*self.entries.values(), *self.repeats])])
+
     def edited(self, values: Mapping[str, object]) -> Section:
         """A copy of the section with these keys set. A new key takes the section's line number."""
         section = replace(self, entries=dict(self.entries), edits=dict(self.edits))
@@ -61,19 +68,22 @@ class Section:
 class Cfg:
     """A cfg's text and its sections, `[net]` first."""
 
+    _opening: ClassVar[str] = "[net]"
+
     def __init__(self, text: str, origin: str = "cfg") -> None:
         limits.enforce(origin, len(text), limits.CFG_BYTES, "bytes")
         self.origin = origin
         self.sections: list[Section] = []
-        self._original = text
+        self.source = text
+        """The text as it was read, without the edits."""
         for number, line in files.filled_lines(text):
             self._add(_without_spaces(line), number)
         if not self.sections:
-            raise DarknetError(f"{origin} is empty: a cfg starts with [net].")
+            raise DarknetError(f"{origin} is empty: a cfg starts with {self._opening}.")
         limits.enforce(origin, len(self.sections) - 1, limits.LAYERS, "layers")
 
     @classmethod
-    def read(cls, path: files.PathLike) -> Cfg:
+    def read(cls, path: files.PathLike) -> Self:
         """Parse a cfg file.
 
         Comments may be in any encoding, and keep their bytes when rewritten.
@@ -91,8 +101,8 @@ class Cfg:
     @property
     def text(self) -> str:
         """The cfg's text with the edits applied. Every other line is exactly as it was read."""
-        lines = files.split_lines(self._original)
-        newline = "\r\n" if "\r\n" in self._original else "\n"
+        lines = files.split_lines(self.source)
+        newline = "\r\n" if "\r\n" in self.source else "\n"
         for section in self.sections:
             for key, value in section.edits.items():
                 number = section.entries[key].line
@@ -114,7 +124,7 @@ class Cfg:
             return
         key, equals, value = content.partition("=")
         if not (self.sections and key and equals) or key.startswith("["):
-            expected = "[section] or key=value" if self.sections else "[net]"
+            expected = "[section] or key=value" if self.sections else self._opening
             found = repr(content[:40])
             raise DarknetError(f"{self.origin}:{number}: expected {expected}, found {found}.")
         section = self.sections[-1]
@@ -123,6 +133,12 @@ class Cfg:
             section.repeats.append(entry)
         else:
             section.entries[key] = entry
+
+
+class Fragment(Cfg):
+    """Some layers' sections without a `[net]`, to be inserted into a cfg."""
+
+    _opening = "[section]"
 
 
 def format_value(value: object) -> str:

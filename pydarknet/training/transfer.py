@@ -20,6 +20,7 @@ from pydarknet.model.layers.joins import Join, Route, Sam, Shortcut
 from pydarknet.model.layers.pooling import MaxPool
 from pydarknet.model.weights import Tensors, Weights
 from pydarknet.network import initialized
+from pydarknet.zoo.inserting import inserted_layers
 
 log = logging.getLogger(__name__)
 _OPEN_GATE = 5.0
@@ -94,18 +95,22 @@ def warn_of_forgetting(source: Weights, names: Sequence[str], samples: Sequence[
 def counterparts(source: Graph, target: Graph) -> dict[int, int]:
     """Map each target layer with weights to the source layer that plays the same part, if any.
 
-    The mapping is the common subsequence with the most parameters, taking earlier layers first.
+    The mapping is the common subsequence with the most parameters. Of layers that are alike, it
+    takes the earlier, unless `new --insert` placed that one in only one of the two networks.
     """
     theirs = _signatures(source)
     ours = _signatures(target)
     old = list(theirs)
     new = list(ours)
+    their_inserts = inserted_layers(source)
+    our_inserts = inserted_layers(target)
     worth = [[0] * (len(old) + 1) for _ in range(len(new) + 1)]
 
     def paired(i: int, j: int) -> int:
         if ours[new[i]] != theirs[old[j]]:
             return -1
-        return worth[i + 1][j + 1] + target.layers[new[i]].parameters
+        same_origin = (new[i] in our_inserts) == (old[j] in their_inserts)
+        return worth[i + 1][j + 1] + 2 * target.layers[new[i]].parameters + same_origin
 
     for i in reversed(range(len(new))):
         for j in reversed(range(len(old))):
@@ -135,6 +140,7 @@ def _class_layer(graph: Graph) -> int | None:
 def _signatures(graph: Graph) -> dict[int, Hashable]:
     """A key for each layer with weights that its counterpart must share, at any input size."""
     joins = [layer for layer in graph.layers if isinstance(layer, Join)]
+    inserted = inserted_layers(graph)
     feeds_head = {_class_layer(graph), *(head.index - 1 for head in graph.heads)}
     signatures: dict[int, Hashable] = {}
     for layer in graph.layers:
@@ -145,7 +151,8 @@ def _signatures(graph: Graph) -> dict[int, Hashable]:
             shapes = tuple((s.name, s.shape[1:]) for s in layer.stored())
         elif layer.index == 0:
             shapes = tuple((s.name, s.shape[:1], s.shape[2:]) for s in layer.stored())
-        inside = {j.kind for j in joins if min(j.sources) < layer.index < j.index}
+        around = [j for j in joins if min(j.sources) < layer.index < j.index]
+        inside = {j.kind for j in around if j.index not in inserted or layer.index in inserted}
         is_global = layer.shape[1:] == (1, 1) and graph.image.width > 32
         stride = 0 if is_global else round(math.log2(graph.image.width / layer.shape.width))
         signatures[layer.index] = shapes, stride, frozenset(inside)
@@ -204,8 +211,9 @@ def _for_channels(kernel: np.ndarray, channels: int) -> np.ndarray:
 
 
 def _start_as_identity(tensors: Tensors, graph: Graph, inserted: set[int]) -> None:
-    """Initialise inserted attention gates, residual branches and SPP blocks as near identities."""
+    """Initialise new gates, residual branches, SPP blocks and plain layers as near identities."""
     layers = graph.layers
+    plain = inserted & inserted_layers(graph)
     for layer in layers:
         if isinstance(layer, Sam):
             gate = layers[layer.sources[0]]
@@ -223,6 +231,17 @@ def _start_as_identity(tensors: Tensors, graph: Graph, inserted: set[int]) -> No
             kernel = tensors[f"{layer.index}.conv.weight"]
             kernel[:] = 0
             kernel[:, -len(kernel) :, 0, 0] = np.eye(len(kernel))
+        elif layer.index in plain and isinstance(layer, Convolutional):
+            _pass_through(tensors, layer)
+
+
+def _pass_through(tensors: Tensors, layer: Convolutional) -> None:
+    """Make a convolution that keeps its input's shape copy each channel."""
+    if layer.shape == layer.inputs[0]:
+        kernel = tensors[f"{layer.index}.conv.weight"]
+        filters = np.arange(layer.filters)
+        kernel[:] = 0
+        kernel[filters, filters % kernel.shape[1], layer.size // 2, layer.size // 2] = 1
 
 
 def _ends_spp(layer: Layer, layers: Sequence[Layer]) -> bool:

@@ -13,6 +13,7 @@ from pydarknet.model.levels import LevelsLike
 from pydarknet.util import files
 from pydarknet.util.locating import Locator
 from pydarknet.zoo.architecture import Architecture, interpolate
+from pydarknet.zoo.inserting import Insertion, with_insertions
 from pydarknet.zoo.loading import is_stock_name, load_graph
 from pydarknet.zoo.stock import STOCK
 
@@ -24,6 +25,7 @@ def new_cfg(
     base: files.PathLike,
     architecture: Architecture | None = None,
     *,
+    insert: Sequence[Insertion] = (),
     classes: int | None = None,
     size: SizeLike | None = None,
     channels: int | None = None,
@@ -44,7 +46,7 @@ def new_cfg(
     if architecture and architecture.changes():
         name = str(base) if is_stock_name(base) else f"the file {base}"
         graph = Graph(architecture.build(name))
-    graph = graph.resized(size)
+    graph = with_insertions(graph.resized(size), insert)
     graph = editing.with_levels(graph, levels)
     if channels:
         graph = graph.edited({NET: {"channels": channels}})
