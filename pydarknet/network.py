@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from pydarknet.errors import DarknetError
 from pydarknet.model import formats
 from pydarknet.model.graph import Graph, SizeLike
-from pydarknet.model.layers import Layer, Stored
+from pydarknet.model.layers import Layer, Stored, custom
 from pydarknet.model.weights import Weights
 from pydarknet.util import files
 from pydarknet.util.replacing import ANYTHING
@@ -28,6 +28,25 @@ class Block(nn.Module):
         """Build the layer's module, sharing memory with that layer's arrays in `tensors`."""
         super().__init__()
         self.layer = layer
+        if layer.follows_parts:
+            self._fill_parts(tensors)
+        else:
+            self._fill_listed(tensors)
+
+    def _fill_parts(self, tensors: Mapping[str, np.ndarray]) -> None:
+        """Load the tensors that the parts have. Those that they share stay shared."""
+        for name, tensor in custom.add_parts(self.layer, self).items():
+            values = torch.from_numpy(tensors[f"{self.layer.index}.{name}"])
+            if values.shape != tensor.shape:
+                raise self.layer.error(
+                    f"[{self.layer.kind}] makes {name} of shape {tuple(tensor.shape)}, but its "
+                    f"weights have {tuple(values.shape)}."
+                )
+            tensor.data = values.to(tensor.dtype)
+
+    def _fill_listed(self, tensors: Mapping[str, np.ndarray]) -> None:
+        """Load the tensors that the layer lists in `stored`, into parts that may have no values."""
+        layer = self.layer
         for name, part in layer.parts().items():
             setattr(self, name, part)
         for stored in layer.stored():
@@ -45,8 +64,22 @@ class Block(nn.Module):
                 )
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        output = self.layer.forward(self, *inputs)
+        if self.layer.is_custom:
+            output = custom.checked_forward(self.layer, self, inputs)
+        else:
+            output = self.layer.forward(self, *inputs)
         return output.detach() if self.layer.onlyforward else output
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Block:
+        """Convert the tensors, as for `to`. Those of a user's layer never become channels-last.
+
+        That would break its calls of `view`, and is an error for 3-D kernels.
+        """
+
+        def in_plain_layout(x: Tensor) -> Tensor:
+            return fn(x.flatten()).view(x.shape) if x.ndim > 3 else fn(x)
+
+        return super()._apply(in_plain_layout if self.layer.is_custom else fn, recurse)
 
     def extra_repr(self) -> str:
         return f"[{self.layer.kind}] {self.layer.describe()}".strip()
@@ -232,11 +265,19 @@ def _share(owner: Any, sharer: Any) -> None:
 
 
 def initialized(weights: Weights, generator: torch.Generator | None = None) -> Weights:
-    """The weights with every missing tensor filled in by Darknet's initialisation."""
-    tensors = {
-        key: weights.tensors[key] if key in weights.tensors else _initial(stored, generator)
-        for key, stored in weights.graph.stored().items()
-    }
+    """The weights with every missing tensor filled in, as Darknet or the layer's modules do it."""
+    tensors = {}
+    for layer in weights.graph.layers:
+        keyed = {f"{layer.index}.{stored.name}": stored for stored in layer.stored()}
+        if keyed.keys() <= weights.tensors.keys():
+            values = [weights.tensors[key] for key in keyed]
+        elif layer.follows_parts:
+            seed = int(torch.randint(1 << 62, (), generator=generator, device="cpu"))
+            values = list(custom.initial_values(layer, seed).values())
+        else:
+            values = [_initial(stored, generator) for stored in keyed.values()]
+        for key, initial in zip(keyed, values, strict=True):
+            tensors[key] = weights.tensors.get(key, initial)
     return replace(weights, tensors=tensors)
 
 

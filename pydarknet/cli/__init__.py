@@ -19,6 +19,7 @@ from pydarknet import __version__
 from pydarknet.cli import accuracy, datasets, legacy, legacy_flags, models, running, training
 from pydarknet.cli.console import Messages, is_leader
 from pydarknet.errors import DarknetError
+from pydarknet.model import importing
 from pydarknet.util import interrupts, urls
 
 _INTERRUPTED = 130
@@ -49,13 +50,23 @@ _OUT_OF_MEMORY = re.compile("allocate memory|out of memory|not enough memory|bad
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__)
-def pydarknet() -> None:
+@click.option(
+    "--import",
+    "imports",
+    multiple=True,
+    metavar="FILE",
+    help="Import a Python file that defines section types. It may be repeated.",
+)
+def pydarknet(imports: Sequence[str]) -> None:
     """Darknet's own .cfg and .weights files in PyTorch.
 
     A MODEL is CFG WEIGHTS, a .pt or .onnx file, a run's backup folder, or a catalogue name such as
-    yolov4. DATA is a .data file, a data.yaml, a COCO .json, or a folder of those, of VOC XML, of
-    labels or of classes.
+    yolov4. DATA is a .data file, a data.yaml, a COCO .json, a TensorFlow CSV, CVAT's XML,
+    Roboflow's _classes.csv, or a folder of those, of VOC XML, of labelme JSON, of labels or of
+    classes.
     """
+    for path in imports:
+        importing.import_sections(path)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
@@ -74,14 +85,25 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except (click.Abort, KeyboardInterrupt):
         status = _INTERRUPTED
         atexit.register(_abandon_stalled_videos)
-    except (DarknetError, OSError, MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not _OUT_OF_MEMORY.search(str(error)):
+    except Exception as error:
+        message = _message_for(error, imported=legacy_flags.split_imports(arguments)[0])
+        if message is None:
             raise
-        is_memory = isinstance(error, MemoryError | RuntimeError)
-        message = "There is not enough memory. Try a smaller --size." if is_memory else str(error)
         logging.getLogger("pydarknet").error(_without_secrets(message, arguments))
         status = 1
     sys.exit(status)
+
+
+def _message_for(error: Exception, imported: Sequence[str]) -> str | None:
+    """What to tell the user about an error, or None if it is a bug of ours."""
+    is_torchs = isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))
+    if isinstance(error, MemoryError) or is_torchs:
+        return "There is not enough memory. Try a smaller --size."
+    if isinstance(error, DarknetError):
+        return str(error)
+    if in_own_code := importing.explain(error, imported):
+        return in_own_code
+    return str(error) if isinstance(error, OSError) else None
 
 
 def _abandon_stalled_videos() -> None:

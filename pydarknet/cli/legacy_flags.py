@@ -39,6 +39,29 @@ class Command(click.Command):
 
 
 def rearranged(arguments: Sequence[str]) -> list[str]:
+    """Move each `--import FILE` before the command's name, and Darknet's flags after it."""
+    imported, others = split_imports(arguments)
+    return [f"--import={path}" for path in imported] + _with_flags_last(others)
+
+
+def split_imports(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Split arguments into the files that `--import` names, wherever it stands, and the rest."""
+    imported = []
+    others = []
+    remaining = iter(arguments)
+    for word in remaining:
+        if word == "--":
+            others += [word, *remaining]
+        elif word.startswith("--import="):
+            imported.append(word.removeprefix("--import="))
+        elif word == "--import" and (path := next(remaining, None)) is not None:
+            imported.append(path)
+        else:
+            others.append(word)
+    return imported, others
+
+
+def _with_flags_last(arguments: Sequence[str]) -> list[str]:
     """Move Darknet's flags after the command's name. Other command lines stay as they are."""
     words, flags = _separate(arguments)
     if not (flags and words and words[0] in _COMMANDS):

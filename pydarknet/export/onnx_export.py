@@ -13,6 +13,7 @@ from pydarknet.errors import DarknetError, import_extra
 from pydarknet.export.onnx_options import OPSETS, OnnxOptions
 from pydarknet.inference.calibration import calibration_batches
 from pydarknet.media.sources import Sources
+from pydarknet.model import importing
 from pydarknet.model.formats import onnx_metadata
 from pydarknet.model.weights import Weights
 from pydarknet.network import Network
@@ -73,10 +74,11 @@ def _traced(weights: Weights, options: OnnxOptions) -> Any:
         width, height = graph.size
         graph.resized((2 * width, 2 * height))  # Refuses a network that takes only one size.
         axes |= {2: "height", 3: "width"}
-    example = torch.empty(1 if options.end_to_end else 2, *graph.image)  # Only its shape is read.
-    with _quiet_exporter():
+    network = Network(weights.copy()).eval()
+    example = torch.zeros(1 if options.end_to_end else 2, *graph.image)
+    with _quiet_exporter(), _blaming_custom_layers(network, example):
         program = torch.onnx.export(
-            _Decoded(Network(weights.copy())).eval(),
+            _Decoded(network).eval(),
             (example,),
             input_names=["images"],
             output_names=["boxes", "scores"] if graph.heads else ["scores"],
@@ -88,6 +90,28 @@ def _traced(weights: Weights, options: OnnxOptions) -> Any:
     for node in program.model.graph.all_nodes():  # Stack traces, with this machine's paths.
         node.metadata_props.clear()
     return program.model
+
+
+@contextmanager
+def _blaming_custom_layers(network: Network, example: Tensor) -> Iterator[None]:
+    """Turn the exporter's failure on a user's own layer into a message."""
+    graph = network.graph
+    if not graph.custom_sections:
+        yield
+        return
+    with torch.no_grad():
+        network(example)  # Shapes are not checked while tracing.
+    try:
+        yield
+    except torch.onnx.OnnxExporterError as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        reason = importing.explain(cause, []) or str(cause)
+        raise DarknetError(
+            f"torch cannot export {graph.origin}, with its {graph.custom_sections}, to ONNX: "
+            + reason.partition("\n")[0]
+        ) from error
 
 
 @contextmanager

@@ -49,11 +49,15 @@ def _lower(node: Any, opset: int) -> None:
         gate = _insert(node, "Tanh", _insert(node, "Softplus", x))
         _become(node, "Mul", x, gate)
     elif kind == "Split" and "num_outputs" in attributes:
-        del attributes["num_outputs"]  # Its parts are equal, which is what no lengths mean.
+        del attributes["num_outputs"]  # No lengths mean equal parts.
+        lengths = [output.shape[attributes.get_int("axis", 0)] for output in node.outputs]
+        if len(set(lengths)) > 1:
+            _become(node, kind, node.inputs[0], _insert(node, "Constant", value=ir.tensor(lengths)))
     elif kind.startswith("Reduce") and kind != "ReduceSum":
-        x, axes = node.inputs
+        x, *axes = filter(None, node.inputs)
         attributes.pop("noop_with_empty_axes", None)
-        attributes["axes"] = ir.AttrInt64s("axes", _constant_of(axes).tolist())
+        if axes:
+            attributes["axes"] = ir.AttrInt64s("axes", _constant_of(*axes).tolist())
         _become(node, kind, x)
     elif kind == "Shape" and opset < 15 and attributes:
         bounds = attributes.get_int("start", 0), attributes.get_int("end", np.iinfo("i4").max)

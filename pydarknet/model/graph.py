@@ -1,4 +1,4 @@
-"""A cfg as checked layers with shapes. Nothing here allocates a tensor."""
+"""A cfg as checked layers with shapes. Only a user's own layers need torch here."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import operator
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from pydarknet.errors import DarknetError, suggest
 from pydarknet.model.cfg import NET, Cfg, Changes, Section
@@ -86,6 +87,16 @@ class Graph:
         return sum(layer.flops() for layer in self.layers)
 
     @property
+    def builtin_flops(self) -> int:
+        """`flops` without the user's own layers, which take a second to count."""
+        return sum(layer.flops() for layer in self.layers if not layer.is_custom)
+
+    @property
+    def custom_sections(self) -> str:
+        """The user's own section types in it, as in `[a], [b]`. It is empty if there are none."""
+        return ", ".join(dict.fromkeys(f"[{x.section.name}]" for x in self.layers if x.is_custom))
+
+    @property
     def needs_pydarknet(self) -> bool:
         """Whether it has sections or keys that C Darknet lacks."""
         return bool(self.net.levels) or any(layer.needs_pydarknet() for layer in self.layers)
@@ -125,11 +136,27 @@ class Graph:
         if (width, height) == self.size:
             return self
         graph = self.edited({NET: {"width": width, "height": height}})
-        if graph.stored() != self.stored():
-            raise DarknetError(
-                f"{self.cfg.origin} has a connected layer that needs {format_size(self.size)}."
-            )
+        for ours, theirs in zip(self.layers, graph.layers, strict=True):
+            if ours.stored() != theirs.stored():
+                raise DarknetError(
+                    f"{self.origin} has a {ours.kind} layer that needs {format_size(self.size)}."
+                )
         return graph
+
+    def for_augmentation(self) -> Graph:
+        """A graph with this one's `[net]` and heads, and none of the user's own layers.
+
+        Augmentation reads no more, so a loader's worker process never needs the user's code.
+        """
+        if not self.custom_sections:
+            return self
+        lines = ["[net]", "[avgpool]"]
+        for head in self.heads:
+            lines += ["[convolutional]", f"filters={head.shape.channels}", "[yolo]"]
+        cfg = Cfg("\n".join(lines), self.origin)
+        cfg.sections[0] = self.net.section
+        cfg.sections[3::2] = [replace(x.section, name=_builtin_kind(x)) for x in self.heads]
+        return Graph(cfg)
 
     def head_convolution(self, head: Head) -> Convolutional:
         """The convolution just before a head, which produces its predictions."""
@@ -204,13 +231,22 @@ class Graph:
             raise head.error(message, "classes")
 
 
+def _builtin_kind(head: Head) -> str:
+    """The name of the built-in section that a head is, or is derived from."""
+    builtin = next(x for x in type(head).__mro__ if issubclass(x, Layer) and not x.is_custom)
+    return getattr(builtin, "kind", "yolo")
+
+
 def _definition(section: Section) -> type[Layer]:
     if section.name in SECTIONS:
         return SECTIONS[section.name]
     if section.name in UNSUPPORTED:
         problem = f"[{section.name}]: {UNSUPPORTED[section.name]} are not supported."
     else:
-        problem = f"unknown section [{section.name[:40]}].{suggest(section.name, SECTIONS)}"
+        problem = (
+            f"unknown section [{section.name[:40]}].{suggest(section.name, SECTIONS)} If a Python "
+            "file defines it, import that first: pydarknet --import FILE COMMAND ..."
+        )
     raise DarknetError(f"{section.where()}: {problem}")
 
 

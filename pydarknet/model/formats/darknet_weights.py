@@ -107,6 +107,8 @@ class WeightsFile:
             cause = f"It ends inside layer {sum(end <= self.size for end in ends)}."
         if classes := self.classes_that_fit(graph):
             cause += f" It would fit exactly with classes={classes}."
+        elif sections := graph.custom_sections:
+            cause += f" Has the code of {sections} changed?"
         raise DarknetError(
             f"{self.origin} has {self.size:,} bytes, but {graph.origin} needs {ends[-1]:,}. {cause}"
         )
@@ -128,7 +130,9 @@ class WeightsFile:
                 tensors[key] = values.reshape(stored.shape)
         weights = Weights(graph, tensors, seen=self.seen, version=version)
         weights.check_values(self.origin)
-        blank = _first_blank_layer(tensors)
+        # A user's own layer may hold any pattern of zeros, such as a mask.
+        builtin = {k: x for k, x in tensors.items() if not graph.layers[layer_of(k)].is_custom}
+        blank = _first_blank_layer(builtin)
         if blank is not None:
             raise DarknetError(
                 f"{self.origin} is damaged: layer {blank} has zeros in place of its values, as an "

@@ -28,7 +28,7 @@ class Port(NamedTuple):
 
 
 _PORTS = [
-    Port("pydarknet's own Network", r"blocks\.(\d{1,9})\.(?:(conv|norm|linear)\.)?(\w+)"),
+    Port("pydarknet's own Network", r"blocks\.(\d{1,9})\.(?:(conv|norm|linear)\.)?([\w.]+)"),
     Port(
         "eriklindernoren/PyTorch-YOLOv3",
         r"module_list\.(\d{1,9})\.(conv|batch_norm)_\d+\.(\w+)",

@@ -75,6 +75,8 @@ def read_pt(path: files.PathLike, graph: Graph | None = None, any_classes: bool 
         is_consistent = _is_consistent(weights)
     except (LookupError, TypeError, ValueError, OverflowError, RuntimeError, struct.error) as error:
         raise DarknetError(f"{path} is damaged: it holds a value of a wrong kind.") from error
+    if not is_consistent and (sections := weights.graph.custom_sections):
+        raise DarknetError(f"{path} does not fit its cfg. Has the code of {sections} changed?")
     if not is_consistent:
         raise DarknetError(f"{path} is damaged: its contents do not fit its cfg.")
     weights.check_values(path)

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 from pydarknet.errors import DarknetError
 from pydarknet.model import keys
 from pydarknet.model.cfg import Section
+from pydarknet.model.layers import custom
+from pydarknet.model.layers.deferred import nn, np
 from pydarknet.model.ties import KEPT, Channels, Ties
 
 if TYPE_CHECKING:
-    import numpy as np
-    from torch import Tensor, nn
+    from torch import Tensor
 
 Size = tuple[int, int]
 """Width and height."""
@@ -54,7 +57,10 @@ class Stored(NamedTuple):
     name: str
     shape: tuple[int, ...]
     fill: float | None = None
-    """The starting value. None marks a kernel, which starts as noise and is decayed."""
+    """The starting value. None marks a kernel, which starts as noise and is decayed.
+
+    A tensor that follows from `parts` starts as its module made it, whatever this says.
+    """
     flipped: bool = False
     """Whether the file holds it transposed."""
 
@@ -75,7 +81,7 @@ class Layer(keys.Settings):
 
     To register a new type, subclass it with `names=`, as in `class Mine(Layer, names="mine")`.
     Declare its keys as class attributes, and override what differs from passing the input through:
-    `connect`, `output_shape`, `stored`, `parts` and `forward`.
+    `connect`, `output_shape`, `parts` and `forward`. See [Extending](extending.md).
 
     Args:
         section: The parsed cfg section, with its keys and their line numbers.
@@ -86,7 +92,9 @@ class Layer(keys.Settings):
     kind: ClassVar[str]
     """The section's name in a cfg, such as `convolutional`: the first of its `names`."""
     native: ClassVar[bool] = True
-    """Whether C Darknet has this section."""
+    """Whether C Darknet has this section. For your own it is False, unless you set it."""
+    is_custom: ClassVar[bool] = False
+    """Whether the section type is defined outside pydarknet."""
     is_map: ClassVar[bool] = True
     """Whether the output is an NCHW map, which other layers can read."""
     untrained = keys.names("clip")
@@ -108,6 +116,9 @@ class Layer(keys.Settings):
     """For how many burn-in periods this layer's weights are not updated."""
 
     def __init_subclass__(cls, names: str = "") -> None:
+        cls.is_custom = cls.__module__.partition(".")[0] != "pydarknet"
+        if cls.is_custom and "native" not in vars(cls):
+            cls.native = False
         if names:
             cls.kind = names.split()[0]
             SECTIONS.update(dict.fromkeys(names.split(), cls))
@@ -118,16 +129,27 @@ class Layer(keys.Settings):
         """The layer's number, counted from 0 as Darknet does."""
         self.sources = self.connect()
         """The numbers of the layers that it reads. -1 is the input image."""
+        if self.is_custom:
+            custom.check_signatures(self)
         self.inputs = [earlier[source].shape if source >= 0 else image for source in self.sources]
         """The output shape of each source."""
         if self.is_map and not all(earlier[i].is_map for i in self.sources if i >= 0):
             raise self.error(f"[{self.kind}] reads a layer whose output is not a map.")
         self.owner = self.find_owner(earlier)
         """The number of the layer whose weights it shares, or None."""
-        self.shape: Shape = self.output_shape(*self.inputs)
+        self.shape: Shape = self._as_shape(self.output_shape(*self.inputs))
         """The shape of its output for one image."""
         if min(self.shape) < 1:
             raise self.misfit(f"[{self.kind}] leaves nothing of its {self.inputs[0]} input.")
+
+    def _as_shape(self, sides: Sequence[int]) -> Shape:
+        try:
+            return Shape(*map(operator.index, sides))
+        except TypeError:
+            raise self.error(
+                f"{type(self).__name__}.output_shape must return whole numbers of channels, "
+                f"height and width, not {sides!r}."
+            ) from None
 
     def connect(self) -> tuple[int, ...]:
         """The numbers of the layers to read, by default the previous one. -1 is the image."""
@@ -142,16 +164,29 @@ class Layer(keys.Settings):
         return source
 
     def stored(self) -> list[Stored]:
-        """This layer's tensors, in the order of a .weights file."""
-        return []
+        """This layer's tensors, in the order of a .weights file. They follow from `parts`."""
+        return self._stored_parts if self.follows_parts else []
+
+    @property
+    def follows_parts(self) -> bool:
+        """Whether its tensors are found in its `parts`, as it does not override `stored`."""
+        return self.is_custom and type(self).stored is Layer.stored
+
+    @functools.cached_property
+    def _stored_parts(self) -> list[Stored]:
+        tensors = custom.add_parts(self, nn.Module())
+        return [
+            Stored(name, tuple(values.shape), fill=None if values.ndim > 1 else 1)
+            for name, values in tensors.items()
+        ]
 
     @property
     def parameters(self) -> int:
         """The number of values that this layer has in a .weights file."""
         return sum(stored.volume for stored in self.stored())
 
-    def parts(self) -> Mapping[str, nn.Module | nn.Parameter | None]:
-        """Create the layer's PyTorch submodules and parameters, by attribute name."""
+    def parts(self) -> Mapping[str, nn.Module | Tensor | None]:
+        """Create the layer's PyTorch submodules, parameters and buffers, by attribute name."""
         return {}
 
     def forward(self, block: Parts, x: Tensor, /) -> Tensor:
@@ -192,14 +227,19 @@ class Layer(keys.Settings):
     def narrowed(self, values: np.ndarray, source: np.ndarray, output: np.ndarray) -> np.ndarray:
         """For pruning: slice `values`, one of the layer's tensors, to the channels that are kept.
 
-        `source` and `output` mask the input and output channels. By default the last axis is sliced
-        by `output`.
+        `source` and `output` mask the input and output channels. By default `output` slices the
+        last axis of its length, if there is one.
         """
-        return values[..., output]
+        axes = [axis for axis, length in enumerate(values.shape) if length == len(output)]
+        return np.compress(output, values, axes[-1]) if axes else values
 
     def flops(self) -> int:
-        """FLOPs per image, as Darknet counts them."""
-        return 0
+        """FLOPs per image, as Darknet counts them. For your own type, a trial run counts them."""
+        return self._counted_flops if self.follows_parts else 0
+
+    @functools.cached_property
+    def _counted_flops(self) -> int:
+        return custom.counted_flops(self)
 
     def describe(self) -> str:
         """A short summary of the layer's settings, for the table that `pydarknet info` prints."""
