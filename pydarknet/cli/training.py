@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 @click.option("--freeze", type=int, metavar="N", help="Keep the first N layers as they are.")
 @click.option("--patience", type=int, metavar="N", help="Stop after N measurements without gain.")
 @click.option("--prune", type=float, metavar="SHARE", help="First prune to this share of FLOPs.")
+@click.option("--add-classes", is_flag=True, help="Keep all that WEIGHTS know, and add DATA's.")
 @options.size
 @options.levels
 @click.option("--seed", type=int, help="[default: 0]")

@@ -12,6 +12,7 @@ from pydarknet.model import formats
 from pydarknet.model.formats.darknet_weights import WeightsFile
 from pydarknet.model.graph import Graph
 from pydarknet.model.weights import Weights
+from pydarknet.training.adding import Addition
 from pydarknet.training.backup import Backup
 from pydarknet.training.history import History
 from pydarknet.training.resuming import RunState, find_checkpoint
@@ -55,6 +56,8 @@ class Checkpoints:
         self.state = self.resumed.state if self.resumed else RunState()
         self.saved_iteration = 0
         """The iteration of the newest checkpoint that is wholly on disk."""
+        self.addition: Addition | None = None
+        """If the run adds classes, the whole model, which files hold in place of what trains."""
         self._resume = resume
         self._charts = [backup.path("chart", ".png")]
         self._writer = Background()
@@ -64,7 +67,7 @@ class Checkpoints:
     def continued_weights(self, graph: Graph, names: list[str]) -> Weights:
         """Load the resumed checkpoint's weights, and set the run's iteration from it."""
         assert self.resumed
-        weights = self.resumed.weights(graph, names)
+        weights = self._part_of(self.resumed.weights(*self._described(graph, names)), graph)
         done = self.state.iteration or weights.seen // graph.net.batch
         self.state.iteration = self.saved_iteration = done
         path = self.resumed.path
@@ -77,13 +80,14 @@ class Checkpoints:
         log.info(f"Continuing from {path}, after iteration {done:,}.{lost}")
         return weights
 
-    def begin(self, graph: Graph, names: Sequence[str]) -> None:
+    def begin(self, graph: Graph, names: list[str]) -> None:
         """Prepare the backup folder: set earlier results aside, and write the cfg and names."""
         backup = self.backup
         if not self._continues_own_run:
             backup.move_aside()
         elif self._would_replace_results:
             backup.copy_aside(after=self.state.iteration)
+        graph, names = self._described(graph, names)
         backup.describe(graph, names)
         if not backup.is_pruned:  # Otherwise, this is the chart of the run that is being pruned.
             self._charts.append(usual_or_numbered(backup.folder / "chart.png", DRAWING))
@@ -95,7 +99,14 @@ class Checkpoints:
     def best_weights(self, graph: Graph) -> Weights | None:
         """Read the run's `_best` weights, or return None if there are none yet."""
         path = self.backup.path("best")
-        return WeightsFile(path).read(graph) if path.exists() else None
+        if not path.exists():
+            return None
+        whole_graph, _ = self._described(graph, [])
+        return self._part_of(WeightsFile(path).read(whole_graph), graph)
+
+    def whole(self, weights: Weights) -> Weights:
+        """The model to save for the weights that are being trained."""
+        return self.addition.whole(weights) if self.addition else weights
 
     def save(self, weights: Weights, tags: Sequence[object] = ()) -> None:
         """Queue writing the weights under each of `tags`, and then the `_last` checkpoint."""
@@ -104,21 +115,22 @@ class Checkpoints:
         average = {key: x.numpy() for key, x in self.state.step["update"]["average"].items()}
 
         def write() -> None:
+            model = self.whole(weights)
             for tag in tags:
-                _save(weights, self.backup.path(tag))
-            _save(replace(weights, training=training), self.backup.path("last", ".pt"))
-            _save(weights, self.backup.path("last"))
+                _save(model, self.backup.path(tag))
+            _save(replace(model, training=training), self.backup.path("last", ".pt"))
+            _save(model, self.backup.path("last"))
             self.saved_iteration = training["iteration"]
             if average:
                 averaged = replace(weights, tensors=weights.tensors | average)
-                _save(averaged, self.backup.path("ema"))
+                _save(self.whole(averaged), self.backup.path("ema"))
 
         self._writer.wait(pending=_MOST_WAITING)
         self._writer.submit(write)
 
     def save_best(self, weights: Weights) -> None:
         """Queue writing the `_best` weights, and return at once."""
-        self._writer.submit(lambda: _save(weights, self.backup.path("best")))
+        self._writer.submit(lambda: _save(self.whole(weights), self.backup.path("best")))
 
     def save_reports(self, length: int) -> None:
         """Queue writing the metrics table and the charts. A failure is only a warning."""
@@ -152,6 +164,15 @@ class Checkpoints:
     def close(self) -> None:
         """Wait for the pending writes, and stop the background thread."""
         self._writer.close()
+
+    def _described(self, graph: Graph, names: list[str]) -> tuple[Graph, list[str]]:
+        """The graph and class names in the run's files, given those that are being trained."""
+        if self.addition is None:
+            return graph, names
+        return self.addition.whole_graph(graph), self.addition.model.class_names
+
+    def _part_of(self, model: Weights, graph: Graph) -> Weights:
+        return self.addition.part_of(model, graph) if self.addition else model
 
     @property
     def _continues_here(self) -> bool:

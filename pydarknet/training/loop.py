@@ -49,7 +49,10 @@ class Progress(NamedTuple):
     and `top5`.
     """
     network: Network
-    """The network that is being trained, and not a copy of it."""
+    """The network that is being trained, and not a copy of it.
+
+    With `add_classes`, it has only the new heads and classes.
+    """
 
 
 Callback = Callable[[Progress], object]

@@ -34,6 +34,8 @@ class Overrides:
     patience: int | None = None
     tensorboard: str | None = None
     precision: str | None = None
+    known_classes: int | None = None
+    """With `--add-classes`, how many the weights had. `freeze` is then how many layers they had."""
     has_extra_loss: bool | None = None
     """Whether the run has an `extra_loss`. A checkpoint cannot store the function itself."""
     always_validates: bool | None = None

@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
 
 from pydarknet.data.dataset import Dataset, lack_of
@@ -35,9 +36,12 @@ class Plan(NamedTuple):
 
 
 def make_plan(
-    reader: Reader, given: Graph, overrides: Overrides, epochs: float | None, is_pretrained: bool
+    reader: Reader, given: Graph, overrides: Overrides, epochs: float | None, is_pretrained: bool, only: list[str] | None = None
 ) -> Plan:
-    """Read and check the data, and have the chosen recipe plan its run on it."""
+    """Read and check the data, and have the chosen recipe plan its run on it.
+
+    `only` names the data's classes to train on, if not all.
+    """
     kind = _recipe_kind(overrides)
     if overrides.always_validates is None:
         overrides = replace(overrides, always_validates=kind.always_validates)
@@ -50,16 +54,23 @@ def make_plan(
         holds_out=reader.holds_out or overrides.always_validates,
     )
     dataset.check()
-    samples = dataset.require("train")
-    if not len(all_labels(samples)):
-        raise DarknetError(f"{dataset.origin} has no boxes to learn from.")
-
     names = dataset.names or numbered_names(classes)
+    samples = dataset.require("train")
+    validation = dataset.splits.get("valid", [])
+    if only:
+        kept = [number for number, name in enumerate(names) if name in only]
+        samples = [_with_only(sample, kept) for sample in samples]
+        validation = [_with_only(sample, kept) for sample in validation]
+        names, classes = only, len(only)
+    if not len(all_labels(samples)):
+        which = " of the new classes" if only else ""
+        raise DarknetError(f"{dataset.origin} has no boxes{which} to learn from.")
+
     given = without_harmful_mirroring(given, names)
     recipe = kind.plan(
         given, classes, overrides, samples, epochs=epochs, is_pretrained=is_pretrained
     )
-    return Plan(recipe, names, samples, _validation(dataset))
+    return Plan(recipe, names, samples, _validation(dataset, validation))
 
 
 def choose_precision(asked: str | None, overrides: Overrides, device: torch.device) -> str:
@@ -79,8 +90,18 @@ def _recipe_kind(overrides: Overrides) -> type[Recipe]:
     return kind
 
 
-def _validation(dataset: Dataset) -> list[Sample]:
-    samples = dataset.splits.get("valid", [])
+def _with_only(sample: Sample, classes: list[int]) -> Sample:
+    """The sample with the labels of some classes, given in rising order, and numbered from 0."""
+    changes = {}
+    for field in ("labels", "difficult", "crowds"):
+        if (labels := getattr(sample, field)) is not None:
+            kept = labels[np.isin(labels[:, 0], classes)]
+            kept[:, 0] = np.searchsorted(classes, kept[:, 0])
+            changes[field] = kept
+    return replace(sample, **changes)
+
+
+def _validation(dataset: Dataset, samples: list[Sample]) -> list[Sample]:
     if len(all_labels(samples)):
         return samples
     cause = f"{dataset.origin} has no validation boxes."

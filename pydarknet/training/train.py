@@ -22,6 +22,7 @@ from pydarknet.runtime.cpu.threads import limited, most
 from pydarknet.runtime.devices import Device, float_type
 from pydarknet.runtime.distributed import ProcessGroup, joined
 from pydarknet.training import pruning
+from pydarknet.training.adding import new_addition, resumed_addition
 from pydarknet.training.backup import Backup, run_name
 from pydarknet.training.checkpoints import Checkpoints, opened
 from pydarknet.training.extra_loss import ExtraLoss
@@ -99,6 +100,7 @@ def train(
     freeze: int | None = None,
     patience: int | None = None,
     prune: float | None = None,
+    add_classes: bool = False,
     size: SizeLike | None = None,
     seed: int | None = None,
     levels: LevelsLike | None = None,
@@ -136,6 +138,8 @@ def train(
         freeze: How many layers, from the first, keep their weights unchanged.
         patience: Stop after this many validations without improvement. The default is never.
         prune: First prune the channels of `weights` down to this fraction of their FLOPs.
+        add_classes: Add the data's classes after those that `weights` know, whose detections do
+            not change. The network is frozen, and grows a branch for the new classes.
         size: The network's input size, in place of the cfg's.
         seed: The random seed of initialisation, sampling and augmentation. The default is 0.
         levels: The pixel values that mean black and white in images deeper than 8 bits, or "auto".
@@ -196,17 +200,34 @@ def train(
         opened(run, weights, resume=resume, clear=clear, leads=group.leads) as checkpoints,
     ):
         overrides = asked.over(checkpoints.state.overrides)
+        addition = None
+        if add_classes or overrides.known_classes:
+            if freeze is not None or prune:
+                raise DarknetError(
+                    "--add-classes keeps the whole network as it is, so it takes neither --freeze "
+                    "nor --prune."
+                )
+            if checkpoints.resumed:
+                addition = resumed_addition(checkpoints.resumed, reader)
+            else:
+                addition = new_addition(reader, given, weights, origin)
+            checkpoints.addition = addition
+            given = addition.graph_to_train(given)
+            overrides = addition.applied_to(overrides)
         arithmetic = choose_precision(precision, overrides, group.device)
         overrides = replace(overrides, precision=arithmetic)
         if overrides.tensorboard:
             tensorboard_writer()
         with group.leader_first():
-            plan = make_plan(reader, given, overrides, epochs, bool(weights))
+            only = addition.names if addition else None
+            plan = make_plan(reader, given, overrides, epochs, bool(weights or addition), only)
         dtype = float_type(arithmetic, group.device)
         plan = plan._replace(recipe=fitted(plan.recipe, group, dtype))
 
         source = None
-        if weights and (prune or not checkpoints.resumed):
+        if addition:
+            addition.warn_of_another_input(plan.recipe.graph)
+        elif weights and (prune or not checkpoints.resumed):
             source = read_pretrained(weights, given, plan.recipe.graph, origin)
             warn_of_forgetting(source, plan.names, plan.samples)
         original = None
@@ -234,6 +255,8 @@ def _first_network(source: Weights | None, plan: Plan, checkpoints: Checkpoints)
     overrides = plan.recipe.overrides
     if checkpoints.resumed:
         return Network(checkpoints.continued_weights(graph, plan.names))
+    if addition := checkpoints.addition:
+        return Network(addition.part_of(addition.model, graph))
     start = carry_over(source, graph, plan.names, overrides.seed or 0)
     frozen = graph.layers[: overrides.freeze or 0]
     if new := [x.index for x in frozen if x.stored() and x.index not in start.carried]:
@@ -291,7 +314,7 @@ def _run(loop: Loop, names: list[str]) -> Trained:
 
     run = loop.checkpoints.backup
     trained = Trained(
-        network=loop.network.copy().eval(),
+        network=Network(loop.checkpoints.whole(loop.network.weights().copy())).eval(),
         cfg=run.cfg,
         weights=run.path("last" if loop.is_paused else "final"),
         best_weights=run.path("best") if state.best else None,
