@@ -8,6 +8,7 @@ from collections.abc import Collection
 from pydarknet.data import accounting
 from pydarknet.data.formats.reader import Reader
 from pydarknet.data.formats.splits import SPLITS
+from pydarknet.data.holding_out import held_out
 from pydarknet.data.inspection import inspect
 from pydarknet.data.samples import Findings, Sample
 from pydarknet.errors import DarknetError, first_few
@@ -15,7 +16,6 @@ from pydarknet.model.levels import Levels
 from pydarknet.util import limits
 
 log = logging.getLogger(__name__)
-_HELD_OUT_ONE_IN = 5
 
 
 class Dataset:
@@ -28,6 +28,7 @@ class Dataset:
         levels: The pixel values that mean black and white in images deeper than 8 bits.
         holds_out: Whether to take validation images from the training images, if there are none.
             The default is the format's.
+        keeps_groups: Whether video frames and augmented copies are held out in groups.
         unlabelled: The splits that need no labels.
     """
 
@@ -39,6 +40,7 @@ class Dataset:
         classes: int | None = None,
         levels: Levels | None = None,
         holds_out: bool | None = None,
+        keeps_groups: bool = True,
         unlabelled: Collection[str] = (),
     ) -> None:
         own = reader.splits()
@@ -62,7 +64,7 @@ class Dataset:
             key = f"{os.path.abspath(self.origin)} {split}"
             self.splits[split] = inspect(samples, key, levels, self.findings)
         if self.holds_out and "train" in self.splits:
-            self.splits |= _held_out(self.splits["train"])
+            self.splits |= held_out(self.splits["train"], keeps_groups)
         self.splits = {x: self.splits[x] for x in SPLITS if x in splits and x in self.splits}
         self._note_shared_pictures()
 
@@ -80,7 +82,7 @@ class Dataset:
             f"Read {self.origin} as {self.reader.description}. {named} Images: {counts or 0}."
         )
         if self.holds_out and self.splits.keys() & {"train", "valid"}:
-            sentence += " It has no validation images, so about a fifth are held out, by content."
+            sentence += " It has no validation images, so about a fifth are held out."
         return sentence
 
     def check(self) -> None:
@@ -142,15 +144,3 @@ def lack_of(reader: Reader, split: str) -> str:
     """An error message saying that the data set lacks a split, and naming those that it has."""
     others = f" It has {' and '.join(reader.splits())}." if reader.splits() else ""
     return f"{reader.origin} has no {reader.missing(split)}.{others}"
-
-
-def _held_out(samples: list[Sample]) -> dict[str, list[Sample]]:
-    """Split samples into training and validation, holding out about a fifth by file hash.
-
-    So duplicates land in the same split, and adding images moves no others.
-    """
-    splits: dict[str, list[Sample]] = {"train": [], "valid": []}
-    for sample in samples:
-        is_held = int(sample.digest, 16) % _HELD_OUT_ONE_IN == 0
-        splits["valid" if is_held else "train"].append(sample)
-    return splits if splits["train"] else {"train": samples, "valid": []}

@@ -43,6 +43,8 @@ class Overrides:
 
     The recipe decides when the run begins. It is stored so that resuming never changes the split.
     """
+    keeps_groups: bool | None = None
+    """Whether video frames and augmented copies are held out in groups, as in every new run."""
 
     def __post_init__(self) -> None:
         if self.lr is not None and not 0 < self.lr < math.inf:

@@ -45,6 +45,8 @@ def make_plan(
     kind = _recipe_kind(overrides)
     if overrides.always_validates is None:
         overrides = replace(overrides, always_validates=kind.always_validates)
+    if overrides.keeps_groups is None:
+        overrides = replace(overrides, keeps_groups=True)
     classes = reader.classes() or given.classes
     dataset = Dataset(
         reader,
@@ -52,6 +54,7 @@ def make_plan(
         classes=classes,
         levels=overrides.levels or given.net.levels,
         holds_out=reader.holds_out or overrides.always_validates,
+        keeps_groups=bool(overrides.keeps_groups),
     )
     dataset.check()
     names = dataset.names or numbered_names(classes)

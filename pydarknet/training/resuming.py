@@ -23,7 +23,7 @@ from pydarknet.util import files
 from pydarknet.zoo.loading import require_file
 
 log = logging.getLogger(__name__)
-_UNRECORDED = {"always_validates": False, "precision": "fp32"}
+_UNRECORDED = {"always_validates": False, "keeps_groups": False, "precision": "fp32"}
 """The options of a run whose checkpoint is from before they were stored."""
 
 

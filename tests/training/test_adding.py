@@ -15,12 +15,14 @@ from conftest import (
     graph_of,
     random_network,
     same,
+    slow,
     write_shapes,
 )
 
 from pydarknet import DarknetError, Decoder, Detector, Network, evaluate, train
 from pydarknet.model.weights import Weights
 from pydarknet.training.adding import added
+from pydarknet.training.history import History
 from pydarknet.zoo.loading import load_graph, load_weights
 
 KNOWN = load_weights(SHAPES).names
@@ -80,7 +82,7 @@ def test_each_head_scores_only_its_own_classes(kind):
         torch.testing.assert_close(whole.scores[1], torch.block_diag(old.scores[1], new.scores[1]))
 
 
-@pytest.mark.parametrize("name", ["yolov4-tiny", "yolov3", "yolov4"])
+@pytest.mark.parametrize("name", ["yolov4-tiny", slow("yolov3"), slow("yolov4")])
 def test_the_cost_of_stock_networks(name):
     graph = load_graph(ROOT / f"cfg/{name}.cfg")
     zeros = {key: np.zeros(x.shape, np.float32) for key, x in graph.stored().items()}
@@ -104,7 +106,8 @@ def test_learns_new_classes_keeps_the_old_and_repeats(cli):
     assert_keeps(["backup"], [again.cfg, again.weights])
 
 
-def test_resumes_with_darknets_decay_and_random_sizes(shapes):
+def test_resumes_with_darknets_decay_and_random_sizes(shapes, monkeypatch):
+    monkeypatch.setattr(History, "write_chart", lambda *_: None)  # It takes most of the time.
     cfg, weights = shapes
     cfg.write_text(load_graph(cfg).edited({load_graph(cfg).heads[-1].index: {"random": 1}}).cfg.text)
     data = named("a", "b", "c")
