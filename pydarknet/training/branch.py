@@ -23,7 +23,7 @@ def with_branch(graph: Graph) -> tuple[Graph, dict[int, int]]:
     It also returns the index of each copied layer's copy.
     """
     copies: dict[int, int] = {}
-    sections = []
+    sections: list[str] = []
     first = len(graph.layers)
     for layer in _layers_to_copy(graph):
         sources = [copies.get(source, source) for source in layer.sources]

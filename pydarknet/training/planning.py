@@ -36,7 +36,12 @@ class Plan(NamedTuple):
 
 
 def make_plan(
-    reader: Reader, given: Graph, overrides: Overrides, epochs: float | None, is_pretrained: bool, only: list[str] | None = None
+    reader: Reader,
+    given: Graph,
+    overrides: Overrides,
+    epochs: float | None,
+    is_pretrained: bool,
+    only: list[str] | None = None,
 ) -> Plan:
     """Read and check the data, and have the chosen recipe plan its run on it.
 

@@ -48,12 +48,12 @@ def test_one_video_gives_both_splits_in_stretches(pattern, count, every):
 
 
 def test_more_footage_moves_no_frame_and_short_clips_stay_whole():
-    clips = [[f"clip{clip}_frame_{n:06}.jpg" for n in range(1, 200, 20)] for clip in range(100)]
-    held = are_held(sum(clips, []))
+    clips = [f"clip{clip}_frame_{n:06}.jpg" for clip in range(100) for n in range(1, 200, 20)]
+    held = are_held(clips)
     assert 100 < sum(held) < 300
     assert all(len(set(held[start : start + 10])) == 1 for start in range(0, 1000, 10))
     longer = [f"long_frame_{n:06}.jpg" for n in range(0, 6000, 5)]
-    assert are_held(sum(clips, []) + longer)[:1000] == held
+    assert are_held(clips + longer)[:1000] == held
 
 
 @pytest.mark.parametrize("picture", ["IMG_{}", "clip_mp4-{}"])

@@ -109,7 +109,9 @@ def test_learns_new_classes_keeps_the_old_and_repeats(cli):
 def test_resumes_with_darknets_decay_and_random_sizes(shapes, monkeypatch):
     monkeypatch.setattr(History, "write_chart", lambda *_: None)  # It takes most of the time.
     cfg, weights = shapes
-    cfg.write_text(load_graph(cfg).edited({load_graph(cfg).heads[-1].index: {"random": 1}}).cfg.text)
+    cfg.write_text(
+        load_graph(cfg).edited({load_graph(cfg).heads[-1].index: {"random": 1}}).cfg.text
+    )
     data = named("a", "b", "c")
     every(data, saveweights=2)
     whole = train(data, cfg, weights, backup="whole", **SHORT)
