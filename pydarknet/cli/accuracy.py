@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _split = click.option(
     "--split",
     type=click.Choice(["train", "valid", "test", "all"]),
-    help="Which images. [default: valid, or the whole of one COCO .json]",
+    help="Which images. [default: valid, or the whole of one annotation file]",
 )
 
 

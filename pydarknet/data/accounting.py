@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from pydarknet.data.formats import foreign
+from pydarknet.data.formats import format_in_words, signatures
 from pydarknet.data.formats.pairing import pair_by_name
 from pydarknet.data.formats.reader import Reader
 from pydarknet.data.formats.splits import splits_by_folder
@@ -36,7 +36,7 @@ def account(reader: Reader, splits: Mapping[str, Sequence[Sample]], findings: Fi
     if left_out:
         findings.notes[_LEFT_OUT] += map(str, left_out)
     for path in unread:
-        kind = foreign.format_of(path) or f"{path.suffix.lower()} files"
+        kind = format_in_words(path)
         findings.notes[f"Possible annotations that were not read ({kind})"].append(str(path))
     findings.problems += _lost_labels(unread, samples, left_out)
     if reader.top and reader.holds_out:
@@ -70,7 +70,7 @@ def _beside(used: Iterable[Path]) -> list[Path]:
 
 
 def _may_describe_images(path: Path) -> bool:
-    is_candidate = path.suffix.lower() in foreign.ANNOTATION_SUFFIXES
+    is_candidate = path.suffix.lower() in signatures.ANNOTATION_SUFFIXES
     return is_candidate and not _PAPERWORK.match(path.name) and os.path.isfile(path)
 
 

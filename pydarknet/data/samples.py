@@ -11,6 +11,7 @@ from pydarknet.model.layers import Size
 
 NO_AREA = "Boxes with no area inside their image, dropped"
 POLYGONS = "Polygons, taken as their bounding boxes"
+OUTLINES = "Round shapes, masks and other outlines, taken as their bounding boxes"
 _MOST_DETAILS = 100
 
 
@@ -68,7 +69,7 @@ class Findings:
         """The notes as text: a line per case, or one summary line for a kind with too many."""
         lines = []
         for (kind, cases), total in zip(self.notes.items(), self.summary(), strict=True):
-            is_listed = len(cases) <= _MOST_DETAILS and kind != POLYGONS
+            is_listed = len(cases) <= _MOST_DETAILS and kind not in (POLYGONS, OUTLINES)
             lines += [f"{kind}. One is {case}." for case in cases] if is_listed else [total]
         return lines
 

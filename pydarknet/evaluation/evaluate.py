@@ -10,7 +10,6 @@ from typing_extensions import Unpack
 
 from pydarknet.data.dataset import Dataset, lack_of
 from pydarknet.data.formats import reader_for
-from pydarknet.data.formats.coco_json import CocoJson
 from pydarknet.data.formats.reader import Reader
 from pydarknet.data.formats.splits import SPLITS
 from pydarknet.data.samples import Sample
@@ -63,11 +62,11 @@ def evaluate(
     classes are matched to the data's by name.
 
     Args:
-        data: The data set: a .data file, a data.yaml, a COCO .json or a folder.
+        data: The data set: a .data file, a data.yaml, an annotation file or a folder.
         model: A loaded `Detector` or `Classifier`, or any model that `Detector` takes.
         weights: The weights file, if `model` is a cfg.
-        split: The split to evaluate: train, valid, test or all. The default is valid, or all of a
-            single COCO file.
+        split: The split to evaluate: train, valid, test or all. The default is valid, or all of one
+            annotation file without splits.
         iou: The IoU with a ground-truth box that a true positive must exceed.
         points: The recall points that AP is sampled at: 11 for VOC 2007, 101 for COCO, or 0 for the
             whole area under the precision-recall curve.
@@ -183,12 +182,11 @@ def _measure(
 def split_to_measure(reader: Reader, split: Split | None) -> Split:
     """Choose the split to evaluate, and raise an error if the data lacks it.
 
-    The default is `valid`, or `all` for a single COCO file.
+    The default is `valid`, or `all` for one annotation file without splits.
     """
     if split not in (None, *SPLITS, "all"):
         raise DarknetError(f"A split is train, valid, test or all, not {split}.")
-    is_one_file = isinstance(reader, CocoJson) and reader.is_one_file
-    split = split or ("all" if is_one_file else "valid")
+    split = split or ("all" if reader.is_one_file else "valid")
     own = reader.splits()
     can_hold_out = split == "valid" and reader.holds_out and "train" in own
     if not (split in own or can_hold_out or (split == "all" and own)):

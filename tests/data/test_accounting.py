@@ -102,13 +102,10 @@ def test_a_box_turned_by_any_angle():
 
 
 FOREIGN = {
-    "TensorFlow CSV": ("_annotations.csv", "filename,width,height,class,xmin,ymin,xmax,ymax\n"),
-    "_classes.csv": ("_classes.csv", "filename, cat, dog\na.png, 1, 0\n"),
     "Open Images CSV": ("boxes.csv", "ImageID,Source,LabelName,Confidence,XMin\n"),
     "CreateML": ("a.createml.json", '[{"image": "a.png", "annotations": [{"coordinates": {}}]}]'),
-    "labelme": ("a.json", '{"version": "5", "shapes": [], "imagePath": "a.png"}'),
     "keras-yolo3": ("_annotations.txt", "a.png 10,8,30,24,0\n"),
-    "CVAT XML": ("annotations.xml", '<annotations><image name="a.png"/></annotations>'),
+    "RetinaNet CSV": ("_annotations.csv", "a.png,10,8,30,24,cat\n"),
     "KITTI": ("a.txt", "Car" + " 0.00" * 14),
     "DOTA": ("a.txt", "1 1 9 1 9 9 1 9 ship 0"),
 }
@@ -272,7 +269,7 @@ def test_leftovers_are_counted(check):
     ("path", "text", "cause"),
     [
         ("train/b.png.txt", LINE, "would count as background"),
-        ("train/b.json", FOREIGN["labelme"][1], "would count as background"),
+        ("train/b.json", writers.labelme_text([]), "would count as background"),
         ("train/a.jpg", None, "labels both"),
     ],
 )
@@ -286,7 +283,7 @@ def test_leftovers_that_could_change_the_labels(path, text, cause, check):
 def test_leftovers_that_could_change_the_splits(check):
     pictures("set/train/a.png", "set/valid/b.png")
     put("set/train/a.xml", voc_text([BOX]))
-    put("set/valid/_annotations.csv", FOREIGN["TensorFlow CSV"][1])
+    put("set/valid/_annotations.csv", writers.tensorflow_text({}))
     assert "valid images would be left out" in check("set", status=1)["problems"][0]
 
 

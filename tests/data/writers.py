@@ -1,9 +1,11 @@
 """One set of boxes, written as each tool writes it."""
 
+import csv
+import io
 import json
 import shutil
 from pathlib import Path
-from xml.sax.saxutils import escape
+from xml.sax.saxutils import escape, quoteattr
 
 import numpy as np
 
@@ -64,6 +66,52 @@ def coco_document(pictures, ids=(3, 7, 90)):
         {"id": i, "name": n, "supercategory": "shapes"} for i, n in zip(ids, NAMES, strict=True)
     ]
     return {"images": images, "annotations": annotations[::-1], "categories": categories[::-1]}
+
+
+def labelme_text(shapes, image="stale.jpg", size=(480, 320), **more):
+    head = {"version": "5.5.0", "flags": {}, "shapes": shapes, "imagePath": image}
+    tail = {"imageData": None, "imageHeight": size[1], "imageWidth": size[0]}
+    return json.dumps(head | tail | more, indent=2, ensure_ascii=False)
+
+
+def labelme_shape(label, points, kind="rectangle", group=None):
+    return {"label": label, "points": points, "group_id": group, "shape_type": kind, "flags": {}}
+
+
+def cvat_text(images, names=NAMES):
+    labels = "".join(f"<label><name>{escape(x)}</name><type>any</type></label>" for x in names)
+    return (
+        '<?xml version="1.0" encoding="utf-8"?>\n<annotations>\n<version>1.1</version>\n'
+        f"<meta><project><labels>{labels}</labels></project></meta>\n{images}</annotations>\n"
+    )
+
+
+def cvat_image(name, shapes, subset="default", size=(480, 320)):
+    sides = f'width="{size[0]}" height="{size[1]}"'
+    return f'<image name={quoteattr(name)} subset="{subset}" {sides}>\n{shapes}</image>\n'
+
+
+def cvat_boxes(boxes, names=NAMES):
+    return "".join(
+        f'<box label={quoteattr(names[c])} xtl="{x1}" ytl="{y1}" xbr="{x2}" ybr="{y2}"></box>\n'
+        for c, x1, y1, x2, y2 in boxes
+    )
+
+
+def csv_text(rows):
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(rows)
+    return text.getvalue()
+
+
+def tensorflow_text(pictures, names=NAMES, size=(480, 320)):
+    header = ["filename", "width", "height", "class", "xmin", "ymin", "xmax", "ymax"]
+    rows = [
+        [path.name, *size, names[c], *corners]
+        for path, boxes in pictures.items()
+        for c, *corners in boxes
+    ]
+    return csv_text([header, *rows])
 
 
 def data_file(splits):
@@ -150,6 +198,65 @@ def darknet_folder(splits):
     return "out"
 
 
+def labelme(splits, names=NAMES):
+    """Rectangles are dragged from any corner, and an image without any gets no file."""
+    for split, pictures in splits.items():
+        for path, boxes in pictures.items():
+            put(f"out/{split}/{path.name}", path)
+            shapes = [labelme_shape(names[c], [[x2, y1], [x1, y2]]) for c, x1, y1, x2, y2 in boxes]
+            if shapes:
+                put(f"out/{split}/{path.stem}.json", labelme_text(shapes, path.name))
+    return "out"
+
+
+def cvat_project(splits, names=NAMES):
+    images = ""
+    for split, pictures in splits.items():
+        subset = {"train": "Train", "valid": "Validation", "test": "Test"}[split]
+        for path, boxes in pictures.items():
+            put(f"out/images/{subset}/{path.name}", path)
+            images += cvat_image(path.name, cvat_boxes(boxes, names), subset)
+    put("out/annotations.xml", cvat_text(images, names))
+    return "out"
+
+
+def cvat_tasks(splits, names=NAMES):
+    for split, pictures in splits.items():
+        images = ""
+        for path, boxes in pictures.items():
+            put(f"out/{split}/images/day 1/{path.name}", path)
+            images += cvat_image(f"day 1/{path.name}", cvat_boxes(boxes, names))
+        put(f"out/{split}/annotations.xml", cvat_text(images, names))
+    return "out"
+
+
+def tensorflow_tutorial(splits, names=NAMES):
+    for split, pictures in splits.items():
+        for path in pictures:
+            put(f"out/images/{split}/{path.name}", path)
+        put(f"out/annotations/{split}_labels.csv", tensorflow_text(pictures, names))
+    return "out"
+
+
+def roboflow_csv(splits, names=NAMES):
+    for split, pictures in splits.items():
+        for path in pictures:
+            put(f"out/{split}/{path.name}", path)
+        put(f"out/{split}/_annotations.csv", tensorflow_text(pictures, names))
+    return "out"
+
+
+def roboflow_classes(splits, names=NAMES):
+    """An image's class is that of its first box."""
+    for split, pictures in splits.items():
+        rows = [["filename", *names]]
+        for path, boxes in pictures.items():
+            put(f"out/{split}/{path.name}", path)
+            rows.append([path.name, *(int(c == boxes[0][0]) for c in range(len(names)))])
+        put(f"out/{split}/_classes.csv", csv_text(rows))
+    return "out"
+
+
 WRITERS = [
     data_file,
     ultralytics,
@@ -159,4 +266,7 @@ WRITERS = [
     devkit,
     label_img,
     darknet_folder,
+    labelme,
+    cvat_project,
+    roboflow_csv,
 ]

@@ -56,7 +56,9 @@ class ClassFolders(Reader):
 
     def samples(self, split: str, classes: int | None, findings: Findings) -> list[Sample]:
         numbers = {name: number for number, name in enumerate(self._names)}
-        return [_of_class(x, numbers[self._class_of[x]]) for x in self._division.images[split]]
+        return [
+            sample_of_class(x, numbers[self._class_of[x]]) for x in self._division.images[split]
+        ]
 
     def own_files(self) -> list[Path]:
         return [*self._names_files, *self._division.lists]
@@ -150,7 +152,7 @@ class ClassList(DataFile):
                     f"{listing}:{number}: {safe_name(written)} does not exist."
                 )
             elif len(found) == 1:
-                samples.append(_of_class(path, labeller.class_ids[found[0]]))
+                samples.append(sample_of_class(path, labeller.class_ids[found[0]]))
             else:
                 held = " and ".join(found[:5]) or "none"
                 findings.problems.append(
@@ -188,5 +190,6 @@ class _Labeller:
         return sorted(found)
 
 
-def _of_class(path: Path, class_id: int) -> Sample:
+def sample_of_class(path: Path, class_id: int) -> Sample:
+    """An image whose one label is its class."""
     return Sample(path, np.array([[class_id, 0.5, 0.5, 1, 1]], np.float32))

@@ -2,28 +2,26 @@
 
 import copy
 import itertools
-import json
 import math
-import os
 import re
 import reprlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pydarknet.data.formats import foreign
+from pydarknet.data.formats import parsing, signatures
+from pydarknet.data.formats.listed_images import image_paths
 from pydarknet.data.formats.reader import Reader
-from pydarknet.data.formats.splits import SPLITS, split_levels, splits_among
+from pydarknet.data.formats.splits import SPLITS, splits_by_name
 from pydarknet.data.samples import Findings, Sample
 from pydarknet.errors import DarknetError, first_few
 from pydarknet.media import sources
 from pydarknet.ops.boxes import enclosing_turned
 from pydarknet.util import files, limits
-from pydarknet.util.locating import Locator, as_path
 
 Document = dict[str, Any]
 _Fields = dict[str, tuple[str, Callable[[object], bool]]]
@@ -52,7 +50,9 @@ class CocoJson(Reader):
             keys = set(re.findall(rb'"(\w+)"\s*:', start + files.last_bytes(path)))
             # Label Studio's notes.json has categories too, and nothing else.
             has_lists = b"categories" in keys and keys & {b"images", b"annotations"}
-            return is_object and bool(keys & _OWN_KEYS or has_lists) and not foreign.format_of(path)
+            return (
+                is_object and bool(keys & _OWN_KEYS or has_lists) and not signatures.format_of(path)
+            )
 
         named = (path for path in paths if path.suffix.lower() == ".json")
         return [path for path in named if not path.name.startswith(_OTHER_TASKS) and is_coco(path)]
@@ -96,7 +96,7 @@ class CocoJson(Reader):
             for each in categories:
                 if each["name"] is None or not str(each["name"]).strip():
                     raise DarknetError(f"{self._files[split]}: category {each['id']} has no name.")
-            names = {each["id"]: " ".join(str(each["name"]).split()) for each in categories}
+            names = {each["id"]: parsing.class_name(str(each["name"])) for each in categories}
             if len(names) < len({(each["id"], str(each["name"])) for each in categories}):
                 raise DarknetError(f"{self._files[split]}: two categories have one id.")
             return names
@@ -119,7 +119,7 @@ class CocoJson(Reader):
             limits.enforce(path, counts.max(initial=0), limits.LABELS_PER_IMAGE, "labels")
             objects = _grouped(labels[~is_crowd], owners[~is_crowd], len(pictures))
             crowds = _grouped(labels[is_crowd], owners[is_crowd], len(pictures))
-            paths = _image_paths(path, [picture["file_name"] for picture in pictures])
+            paths = image_paths(path, [picture["file_name"] for picture in pictures])
             findings.problems += [
                 f"{path} has {count} entries for {image}, so that each has only some of its boxes."
                 for image, count in Counter(paths).items()
@@ -132,7 +132,7 @@ class CocoJson(Reader):
                     labels=rows,
                     crowds=regions if len(regions) else None,
                     annotations=source,
-                    stated_size=(_side(picture.get("width")), _side(picture.get("height"))),
+                    stated_size=parsing.stated_size(picture.get("width"), picture.get("height")),
                     image_id=picture["id"],
                 )
                 for picture, image, rows, regions in zip(
@@ -145,9 +145,7 @@ def _by_split(folder: Path) -> dict[str, Path]:
     paths = CocoJson.evidence(list(sources.walk(folder)))
     if not paths:
         raise DarknetError(f"{folder} has no COCO JSON.")
-    places = {path: (*path.relative_to(folder).parent.parts, path.stem) for path in paths}
-    levels = split_levels(set(places.values()))
-    named = {path: levels[place][1] for path, place in places.items() if place in levels}
+    named = splits_by_name(folder, paths)
     chosen = list(named) or paths
     by_split: dict[str, Path] = {}
     for path in chosen:
@@ -160,19 +158,8 @@ def _by_split(folder: Path) -> dict[str, Path]:
     return by_split
 
 
-def _side(value: Any) -> int:
-    """A stated width or height, or 0 if it is none that an image could have."""
-    side = _number(value)
-    return int(side) if 0 < side < limits.IMAGE_PIXELS else 0
-
-
 def _load(path: Path) -> Document:
-    try:
-        document = json.loads(files.read_text(path, limits.JSON_BYTES))
-    except json.JSONDecodeError as error:
-        raise DarknetError(f"{path}:{error.lineno}: this is not JSON: {error.msg}.") from None
-    except (RecursionError, ValueError):
-        raise DarknetError(f"{path} is nested too deeply, or has too long a number.") from None
+    document = parsing.read_json(path)
     if not (isinstance(document, dict) and "images" in document and "categories" in document):
         raise DarknetError(f"{path} is not COCO JSON: expected images, annotations and categories.")
     for section, fields in _FIELDS.items():
@@ -180,33 +167,28 @@ def _load(path: Path) -> Document:
     return document
 
 
-def _number(value: Any) -> float:
-    """A JSON number, which some tools write as text. Anything else gives NaN."""
-    try:
-        return float(value) if type(value) in (int, float, str) else math.nan
-    except (ValueError, OverflowError):
-        return math.nan
-
-
-def _is_text(value: object) -> bool:
-    """Whether a value is a string without NUL or a lone surrogate, which JSON can escape."""
-    return isinstance(value, str) and not re.search("[\0\ud800-\udfff]", value)
-
-
 def _is_id(value: object) -> bool:
-    return _is_text(value) or _number(value).is_integer()
+    return parsing.is_text(value) or parsing.number(value).is_integer()
 
 
 _ID = ("a whole number or text", _is_id)
-_SIDE = ("a number", lambda x: x in _UNSTATED or not math.isnan(_number(x)))
+_SIDE = ("a number", lambda x: x in _UNSTATED or not math.isnan(parsing.number(x)))
 _FIELDS: dict[str, _Fields] = {
-    "images": {"id": _ID, "file_name": ("a path", _is_text), "width": _SIDE, "height": _SIDE},
+    "images": {
+        "id": _ID,
+        "file_name": ("a path", parsing.is_text),
+        "width": _SIDE,
+        "height": _SIDE,
+    },
     "categories": {"id": _ID, "name": ("text", lambda x: x is None or _is_id(x))},
     "annotations": {
         "id": ("a whole number or text", lambda x: x in _UNSTATED or _is_id(x)),
         "image_id": _ID,
         "category_id": _ID,
-        "area": ("a number, 0 or more", lambda x: x in _UNSTATED or 0 <= _number(x) < math.inf),
+        "area": (
+            "a number, 0 or more",
+            lambda x: x in _UNSTATED or 0 <= parsing.number(x) < math.inf,
+        ),
         "iscrowd": ("0 or 1", lambda x: x in (*_UNSTATED, 0, 1, "0", "1")),
     },
 }
@@ -267,58 +249,17 @@ def _box(annotation: Document) -> list[float]:
     """An annotation's left, top, width and height, with NaN for whatever is no number."""
     box = annotation.get("bbox")
     if isinstance(box, list) and len(box) == 4:
-        return list(map(_number, box))
+        return list(map(parsing.number, box))
     return [math.nan] * 4
 
 
 def _rotation(annotation: Document) -> float:
     """The degrees by which CVAT's box is turned about its centre."""
     attributes = annotation.get("attributes")
-    return _number(attributes.get("rotation") or 0) if isinstance(attributes, dict) else 0
+    return parsing.number(attributes.get("rotation") or 0) if isinstance(attributes, dict) else 0
 
 
 def _grouped(labels: np.ndarray, owners: np.ndarray, count: int) -> list[np.ndarray]:
     labels = labels[np.argsort(owners, kind="stable")]
     bounds = [0, *np.bincount(owners, minlength=count).cumsum().tolist()]
     return [labels[start:stop] for start, stop in itertools.pairwise(bounds)]
-
-
-def _image_paths(path: Path, names: list[str]) -> list[Path]:
-    """Find each `file_name`: in the usual folder that has the first few, or else nearby."""
-    home = Path(os.path.abspath(path)).parent if path.parent == Path() else path.parent
-    names = [name.replace("\\", "/") for name in names]
-    first_names = [as_path(name) for name in names[:20]]
-
-    def count_present(folder: Path) -> int:
-        return sum(os.path.isfile(folder / name) for name in first_names)
-
-    best = max(_usual_folders(path, home), key=count_present)
-    if count_present(best):
-        # Only a path can be stale. A bare name that is not here would find another split's image.
-        locator = Locator(best / path.name)
-        return [
-            best / name
-            if "/" not in name or os.path.isfile(best / name)
-            else locator.find(name) or best / name
-            for name in names
-        ]
-    is_in_annotations = home.name.lower() == "annotations"
-    locator = Locator(home.parent / path.name if is_in_annotations else path)
-    if not any(locator.find(name) for name in names[:20]):
-        return [home / name for name in names]
-    return [locator.find(name) or home / name for name in names]
-
-
-def _usual_folders(path: Path, home: Path) -> Iterator[Path]:
-    """Where tools put a COCO file's images, likeliest first."""
-    tag = path.stem.removeprefix("instances_").removeprefix("image_info_").replace("-dev", "")
-    own_split = splits_among([path.stem]).get(path.stem)
-    for base in (home, home.parent):
-        yield from (base / tag, base / "images" / tag)
-        for parent in filter(os.path.isdir, (base, base / "images") if own_split else ()):
-            with suppress(OSError):
-                subfolders = (entry.name for entry in os.scandir(parent) if entry.is_dir())
-                for name, split in sorted(splits_among(subfolders).items()):
-                    if split == own_split:
-                        yield from (parent / name, parent / name / "images")
-        yield from (base, base / "images")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pydarknet.data.formats import foreign
+from pydarknet.data.formats import signatures
 from pydarknet.data.samples import (
     NO_AREA,
     POLYGONS,
@@ -51,7 +51,7 @@ def is_label_file(path: Path) -> bool:
     """Whether a text file looks like Darknet labels, valid or not. An empty file does."""
     start = files.first_bytes(path).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
     is_numbers = re.match(rb"(?:[-+.,\de]+[ \t]+){3}[-+.\d]", start) is not None
-    return not start or (is_numbers and not foreign.format_of(path))
+    return not start or (is_numbers and not signatures.format_of(path))
 
 
 def images_in(source: Path, findings: Findings) -> list[Path]:

@@ -1,6 +1,7 @@
 """Pairing annotation files with their images, by file name and folder."""
 
 import functools
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -43,21 +44,21 @@ class Pairing:
     Args:
         names: For each annotation file, the names that its image may have, likeliest first.
         images: The name of each image. Names are without suffixes.
-        file_names: The image file name that each annotation states, which decides between a.jpg and
-            a.png.
+        stated: The image's name or relative path as each annotation states it, which decides
+            between a.jpg and a.png, or between raw/a.jpg and drawn/a.jpg.
     """
 
     def __init__(
         self,
         names: Mapping[Path, list[str]],
         images: Mapping[Path, str],
-        file_names: Mapping[Path, str] | None = None,
+        stated: Mapping[Path, Path] | None = None,
     ) -> None:
         self.image_of: dict[Path, Path] = {}
         self.ties: dict[Path, list[Path]] = {}
         """For each ambiguous annotation file, two images that it could equally belong to."""
         self._names = names
-        self._file_names = file_names or {}
+        self._stated = stated or {}
         self._sizes = Counter(path.parent for path in names)
         self.paired_folders: Counter[Path] = Counter()
         """For each folder of annotations, how many of its files have an image."""
@@ -95,9 +96,12 @@ class Pairing:
                     self._counterparts[path.parent].add(image.parent)
 
     def _only(self, path: Path, candidates: list[Path]) -> Path | None:
-        if 1 < len(candidates) < 10:
-            named = [image for image in candidates if image.name == self._file_names.get(path)]
-            candidates = named or candidates
+        if 1 < len(candidates) < 10 and path in self._stated:
+            stated = self._stated[path]
+            whole_path = os.path.abspath(path.parent / stated)
+            exact = [image for image in candidates if os.path.abspath(image) == whole_path]
+            named = [image for image in candidates if image.name == stated.name]
+            candidates = exact or named or candidates
         if len(candidates) > 1:
             self.ties.setdefault(path, candidates[:2])
         return candidates[0] if len(candidates) == 1 else None

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
 
+from pydarknet.data.formats import signatures
 from pydarknet.data.samples import Findings, Sample
 
 
@@ -16,6 +17,8 @@ class Reader:
     """Whether, by default, training images are held out if there is no validation split."""
     is_classified: ClassVar[bool] = False
     """Whether this is classification data, with one class per image and no boxes."""
+    is_one_file = False
+    """Whether DATA is one annotation file with no splits of its own, which `map` measures whole."""
 
     def __init__(self, origin: Path) -> None:
         self.origin = origin
@@ -30,7 +33,7 @@ class Reader:
     @classmethod
     def evidence(cls, paths: Sequence[Path]) -> list[Path]:
         """The files among `paths` which show that a folder is in this reader's format."""
-        raise NotImplementedError
+        return [path for path in paths if signatures.format_of(path) == cls.format]
 
     @property
     def description(self) -> str:

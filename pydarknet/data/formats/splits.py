@@ -27,7 +27,7 @@ _PRECEDENCE = ("valid", "test", "train")
 """Which split keeps an image that is put in several. Such an image is never trained on."""
 _OTHER_TASKS = {"Segmentation", "Layout", "Action"}
 """The VOC devkit's folders of image lists for tasks other than detection, which are ignored."""
-_SUFFIX = "|".join(map(re.escape, [*images.SUFFIXES, ".xml"]))
+_SUFFIX = "|".join(map(re.escape, [*images.SUFFIXES, ".xml", ".json"]))
 _LISTED_NAME = re.compile(rf"(?i)(.+?)(?:(?:{_SUFFIX})(?:\s.*)?)?")
 
 
@@ -88,7 +88,20 @@ def folders_below(top: Path, path: Path) -> Folders:
 
 def splits_by_folder(top: Path, paths: Collection[Path]) -> dict[Path, str]:
     """The split of each of the files under `top` that lies in a split's folder."""
-    places = {path: folders_below(top, path) for path in paths}
+    return _splits_of({path: folders_below(top, path) for path in paths})
+
+
+def splits_by_name(top: Path, paths: Collection[Path]) -> dict[Path, str]:
+    """The split of each of the files under `top` whose own name, or a folder's, denotes one."""
+    return _splits_of({path: (*folders_below(top, path), path.stem) for path in paths})
+
+
+def prevailing(splits: Collection[str | None]) -> str | None:
+    """The split that keeps an image which is put in all of these."""
+    return next((split for split in _PRECEDENCE if split in splits), None)
+
+
+def _splits_of(places: Mapping[Path, Folders]) -> dict[Path, str]:
     levels = split_levels(set(places.values()))
     return {path: levels[place][1] for path, place in places.items() if place in levels}
 
@@ -100,6 +113,7 @@ class Division:
         paths: Every file in the folder, among which the lists are found.
         annotations: Each image's annotation file, or the image itself. A list may name either.
         by_folder: The split of each image that lies in a split's folder.
+        basis: What `by_folder` goes by, for messages.
     """
 
     def __init__(
@@ -107,12 +121,14 @@ class Division:
         paths: Sequence[Path],
         annotations: Mapping[Path, Path],
         by_folder: Mapping[Path, str],
+        basis: str = "folder",
     ) -> None:
         self.findings = Findings()
         self.lists: list[Path] = []
         self.images: dict[str, list[Path]] = defaultdict(list)
         self._annotations = annotations
         self._by_folder = by_folder
+        self._basis = basis
         self._listed: dict[Path, dict[Path, str]] = defaultdict(dict)
         """For each image, the lists that name it, with their splits."""
         self._read_lists(_split_lists(paths))
@@ -137,13 +153,12 @@ class Division:
         """A phrase that says how the splits were defined, to append to the format's name."""
         if self.lists:
             return f", split by lists such as {self.lists[0]}"
-        return ", split by folder" if self._by_folder else ""
+        return f", split by {self._basis}" if self._by_folder else ""
 
     def _stated_split(self, image: Path) -> str | None:
         lists = self._listed.get(image, {})
         exclusive = {split for path, split in lists.items() if "trainval" not in path.stem.lower()}
-        splits = {*lists.values(), self._by_folder.get(image)}
-        split = next((split for split in _PRECEDENCE if split in splits), None)
+        split = prevailing({*lists.values(), self._by_folder.get(image)})
         if len(exclusive) > 1:
             note = f"Images in the lists of several splits, kept in {split}"
             self.findings.notes[note].append(str(image))

@@ -1,4 +1,4 @@
-"""Recognising unsupported annotation formats, so that the error message can name the format."""
+"""Recognising annotation formats by a file's first bytes, to choose a reader or refuse by name."""
 
 import re
 from collections.abc import Iterable
@@ -7,18 +7,25 @@ from pathlib import Path
 from pydarknet.errors import DarknetError
 from pydarknet.util import files
 
+CLASS_TABLE = "Roboflow's _classes.csv"
+CVAT = "CVAT XML"
+LABELME = "labelme JSON"
+TENSORFLOW_CSV = "TensorFlow CSV"
+
 _IMAGE = rb"\.(?i:jpe?g|png|bmp|tiff?|webp)"
 _NUMBER = rb"-?[\d.]+(?:e-?\d+)?"
+_ZEROS_AND_ONES = rb'([" ]*[,;\t][" ]*[01](\.0)?){2,}[",; \t]*([\r\n]|\Z)'
 _SIGNATURES = {
     ".csv": {
         rb"(?i)\A.*ImageID.*LabelName": "Open Images CSV",
         rb"\A.*region_shape_attributes": "VIA CSV",
-        rb"(?i)\A.*x_?min": "TensorFlow CSV",
-        rb"\A\W*filename(, ?.+)+\s+.+" + _IMAGE + rb"(, ?[01])+\s": "Roboflow's _classes.csv",
+        rb"(?i)(?<![a-z])x[_ -]?min(?![a-z])": TENSORFLOW_CSV,
+        rb"(?is)\A\W*filename.*" + _IMAGE + _ZEROS_AND_ONES: CLASS_TABLE,
+        rb"(?i)\A\W*filename,[^\r\n]{4000}": CLASS_TABLE,  # So many classes hide the first row.
         _IMAGE + rb'"?(,' + _NUMBER + rb"){4}": "RetinaNet CSV",
     },
     ".json": {
-        rb'"shapes"\s*:': "labelme JSON",
+        rb'"shapes"\s*:|\A[^[]*"imageData"\s*:': LABELME,
         rb'(?s)"annotations?"\s*:.*"coordinates"\s*:': "CreateML JSON",
         rb'"(rectangle|polygon)labels"': "Label Studio JSON",
         rb'"shape_attributes"': "VIA JSON",
@@ -26,7 +33,7 @@ _SIGNATURES = {
         rb'"box2d"': "BDD100K JSON",
         rb'(?s)"asset"\s*:.*"regions"': "VoTT JSON",
     },
-    ".xml": {rb"<annotations>": "CVAT XML", rb"(?s)<dataset>.*<images>": "dlib XML"},
+    ".xml": {rb"<annotations>": CVAT, rb"(?s)<dataset>.*<images>": "dlib XML"},
     ".txt": {
         _IMAGE + rb" (" + _NUMBER + rb",){4}\d+": "keras-yolo3 text",
         rb"\A[A-Za-z_][\w-]*( " + _NUMBER + rb"){14}": "KITTI text",
@@ -45,25 +52,26 @@ _SAMPLES_PER_FOLDER = 20
 
 
 def format_of(path: Path) -> str | None:
-    """The name of a file's annotation format if it is a known, unsupported one, or else None."""
-    for signature, name in _SIGNATURES.get(path.suffix.lower(), {}).items():
-        if re.search(signature, files.first_bytes(path)):
-            return name
-    return None
+    """The name of a file's annotation format, if it has one of these signatures, or else None."""
+    signatures = _SIGNATURES.get(path.suffix.lower(), {})
+    # Without its zeros, UTF-16 is recognised too, and its reader can say what is wrong.
+    start = files.first_bytes(path).replace(b"\0", b"") if signatures else b""
+    return next((name for each, name in signatures.items() if re.search(each, start)), None)
 
 
 def refuse_formats(paths: Iterable[Path]) -> None:
-    """Raise an error naming the format, if these files include unsupported annotations."""
+    """Raise an error naming the format, if any of these files has a signature.
+
+    It is for files that no reader has claimed.
+    """
     looked_at: dict[tuple[Path, str], int] = {}
     for path in paths:
         group = path.parent, path.suffix
         looked_at[group] = looked_at.get(group, 0) + 1
         if looked_at[group] <= _SAMPLES_PER_FOLDER and (name := format_of(path)):
-            is_of_classes = name.endswith("_classes.csv")
-            wanted = "a folder for each class" if is_of_classes else "YOLO, COCO or Pascal VOC"
             raise DarknetError(
                 f"{path} is {name}, which pydarknet does not read. Export or convert the labels "
-                f"as {wanted}."
+                "as YOLO, COCO or Pascal VOC."
             )
 
 
