@@ -1,9 +1,10 @@
 """Export to ONNX: the network, followed by the same box decoding that detection uses."""
 
+import io
 import logging
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from typing import Any
 
 import torch
@@ -102,7 +103,8 @@ def _blaming_custom_layers(network: Network, example: Tensor) -> Iterator[None]:
     with torch.no_grad():
         network(example)  # Shapes are not checked while tracing.
     try:
-        yield
+        with redirect_stderr(io.StringIO()):  # On failing, torch prints all that it has traced.
+            yield
     except torch.onnx.OnnxExporterError as error:
         cause: BaseException = error
         while cause.__cause__:

@@ -28,9 +28,9 @@ def lowered(model: Any, opset: int) -> onnx.ModelProto:
         for name in list(node.attributes):
             if _ADDED_IN.get((node.op_type, name), 0) > opset:
                 del node.attributes[name]
-    ir.passes.common.RemoveUnusedNodesPass()(model)
     model.opset_imports.clear()
     model.opset_imports[""] = opset
+    ir.passes.common.RemoveUnusedNodesPass()(model)  # It adds attributes that the opset has.
     model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
     proto = ir.to_proto(model)
     try:

@@ -15,11 +15,12 @@ from conftest import (
     assert_same,
     cfg_text,
     graph_of,
+    random_network,
     run_python,
 )
 from torch import nn
 
-from pydarknet import DarknetError, Detector, Layer, Network, convert, train
+from pydarknet import Classifier, DarknetError, Detector, Layer, Network, convert, train
 from pydarknet.model.importing import import_sections
 from pydarknet.model.layers import SECTIONS, Stored
 from pydarknet.model.weights import Weights
@@ -146,7 +147,7 @@ def test_every_form_of_a_model_detects_alike(model, cli):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
-    [{}, {"opset": 17, "dynamic_size": True}, {"end_to_end": True, "thresh": 0.1}],
+    [{}, {"opset": 13, "dynamic_size": True}, {"end_to_end": True, "thresh": 0.1}],
     ids=["plain", "dynamic", "end to end"],
 )
 def test_onnx_needs_no_import(model, options, forget_sections):
@@ -154,6 +155,29 @@ def test_onnx_needs_no_import(model, options, forget_sections):
     convert(model, "own.onnx", **options)
     forget_sections()
     assert_same(Detector("own.onnx", thresh=0.1)(SHAPES_PICTURE), found)
+
+
+@pytest.mark.slow
+def test_uneven_chunks_and_whole_means_in_an_old_opset():
+    class Chunks(Layer, names="chunks"):
+        def forward(self, block, x):
+            return torch.cat(x.chunk(3, 1)[::-1], 1) + x.mean()
+
+    network = random_network(graph_of("[conv] filters=8 [chunks] [avgpool] [softmax]"))
+    network.save("a.pt")
+    convert("a.pt", "a.onnx", opset=13)
+    ours, onnx = (Classifier(name)(SHAPES_PICTURE) for name in ("a.pt", "a.onnx"))
+    np.testing.assert_allclose([x.score for x in onnx], [x.score for x in ours], atol=1e-5)
+
+
+@pytest.mark.slow
+def test_what_cannot_be_exported_gets_its_line(cli):
+    body = "def forward(self, block, x): return x if x.sum() > 0 else -x"
+    Path("mine.py").write_text(f"{HEADER}class Mine(Layer, names='mine'):\n    {body}\n")
+    import_sections("mine.py")
+    random_network(graph_of("[conv] [mine]")).save("a.pt")
+    (message,) = cli("convert", "a.pt", "a.onnx", status=1).err.splitlines()
+    assert "[mine]" in message and "mine.py:5" in message
 
 
 def test_a_model_says_what_it_needs(cfg, shapes_data, cli, forget_sections):
