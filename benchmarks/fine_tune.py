@@ -1,46 +1,24 @@
-"""Fine-tunes of yolov4-tiny: `recipes`, `ablation`, `pruning`, `designs` or `classifier`."""
+"""Fine-tunes of yolov4-tiny: `recipes`, `ablation`, `pruning` or `classifier`."""
 
-import statistics
 import sys
 import tempfile
 from pathlib import Path
 from unittest import mock
 
-import cv2
 import numpy as np
-from common import BCCD, SHARED, dataset, interleaved, markdown, timed
+from common import BCCD, SHARED, dataset, markdown
 
 from pydarknet import Detections, Detector, evaluate, train
-from pydarknet.data.anchors import fit_by_head
-from pydarknet.data.samples import extents_of
 from pydarknet.inference.crops import Crops
 from pydarknet.ops.boxes import scale_of, to_corners
 from pydarknet.runtime.cpu.onednn import has_bf16
 from pydarknet.training import fast
-from pydarknet.zoo.architecture import Architecture
-from pydarknet.zoo.loading import load_graph
-from pydarknet.zoo.new import new_cfg
 
 DATA = BCCD / "bccd.data"
 WEIGHTS = SHARED / "models/yolov4-tiny.weights"
 SETS = {"BCCD": DATA, "Raccoons": SHARED / "data/raccoon"}
 PRECISION = "bf16" if has_bf16() else "fp32"
 SHORT = {"iterations": 400, "batch": 16, "size": "320x256"}
-
-
-def fit_anchors(graph, counts):
-    extents = extents_of(dataset(DATA, "train").samples, graph.size, graph.net.letter_box)
-    return fit_by_head(graph, extents, counts)
-
-
-VARIANTS = {
-    "Baseline, seed 0": {},
-    "Baseline, seed 1": {},
-    "Fitted anchors": {"classes": 3, "anchors": 6, "fit_anchors": fit_anchors},
-    "A third scale": {"architecture": Architecture(scales=3)},
-    "SE": {"architecture": Architecture(attention="se")},
-    "CBAM": {"architecture": Architecture(attention="cbam")},
-}
 
 
 ABLATIONS = {
@@ -126,30 +104,6 @@ def classifier():
     markdown(["Recipe", "Top-1", *report.names], rows)
 
 
-def designs():
-    models = {}
-    parameters = {}
-    for name, changes in VARIANTS.items():
-        with tempfile.TemporaryDirectory() as folder:
-            cfg = Path(folder, "a.cfg")
-            cfg.write_text(new_cfg("yolov4-tiny", size="320x256", **changes))
-            parameters[name] = load_graph(cfg).parameters
-            seed = 1 if "seed 1" in name else 0
-            models[name] = final_model(cfg, precision=PRECISION, seed=seed, **SHORT)
-    image = cv2.imread(str(min((BCCD / "images").glob("*.jpg"))))
-    laps = interleaved({name: timed(model, image) for name, model in models.items()}, 15)
-    rows = [
-        [
-            name,
-            *(f"{evaluate(DATA, model, iou=iou).map:.1%}" for iou in (0.5, 0.75)),
-            f"{parameters[name]:,}",
-            f"{1000 * statistics.median(laps[name]):.1f}",
-        ]
-        for name, model in models.items()
-    ]
-    markdown(["Model", "mAP50", "mAP75", "Parameters", "ms per image"], rows)
-
-
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (recipes, ablation, pruning, designs, classifier)}
+    jobs = {job.__name__: job for job in (recipes, ablation, pruning, classifier)}
     jobs[sys.argv[1] if sys.argv[1:] else "recipes"]()

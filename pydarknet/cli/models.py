@@ -10,9 +10,8 @@ import click
 
 from pydarknet.cli import options
 from pydarknet.cli.console import table
-from pydarknet.errors import DarknetError
 from pydarknet.export.onnx_options import OPSETS
-from pydarknet.model.graph import Anchors, Graph, format_size
+from pydarknet.model.graph import format_size
 from pydarknet.model.layers.activations import ACTIVATIONS
 from pydarknet.model.layers.heads import BOX_LOSSES
 from pydarknet.util import replacing, writing
@@ -23,12 +22,17 @@ from pydarknet.zoo.blocks import ATTENTION
 @click.argument("cfg")
 @click.argument("weights", required=False)
 @options.size
-def info(cfg: str, weights: str | None, size: str | None) -> None:
+@click.option("--plot", type=Path, metavar="FILE", help="Draw the network: .png, .svg or .pdf.")
+def info(cfg: str, weights: str | None, size: str | None, plot: Path | None) -> None:
     """List the layers, parameters and BFLOPs of a cfg or .pt, and check that WEIGHTS fit."""
     from pydarknet.zoo.loading import load_graph, load_weights
 
     model = load_weights(cfg, weights, size=size, partial=True) if weights else None
     graph = model.graph if model else load_graph(cfg).resized(size)
+    if plot:
+        from pydarknet.media.diagram import plot_network
+
+        plot_network(graph, plot)
     rows = []
     for layer in graph.layers:
         parameters = f"{layer.parameters:,}"
@@ -101,7 +105,7 @@ def _switch(name: str, description: str) -> options.Decorator:
 @click.option(
     "--masks", type=options.whole_numbers, metavar="3,3,4", help="Anchors per head, finest first."
 )
-@click.option("--data", metavar="DATA", help="Take the classes from it, and fit --anchors N to it.")
+@click.option("--data", metavar="DATA", help="Choose the classes, scales and anchors for it.")
 @click.option("--box-loss", type=click.Choice(BOX_LOSSES))
 @click.option(
     "--class-loss/--no-class-loss", default=True, help="Without it, one class scores by objectness."
@@ -130,7 +134,7 @@ def _switch(name: str, description: str) -> options.Decorator:
 def new(base: str, out: Path, data: str | None, overwrite: bool, **settings: Any) -> None:
     """Write a cfg from BASE: any cfg file, or a stock name.
 
-    The options from --scales on rebuild the network, and need yolov3, yolov3-spp, yolov3-tiny,
+    The options from --depths on rebuild the network, and need yolov3, yolov3-spp, yolov3-tiny,
     yolov4 or yolov4-tiny as BASE.
     """
     from pydarknet.zoo.architecture import Architecture
@@ -139,38 +143,14 @@ def new(base: str, out: Path, data: str | None, overwrite: bool, **settings: Any
     if out.suffix.lower() != ".cfg":
         raise click.UsageError(f"{out} must end in .cfg.")
     parts = {field.name: settings.pop(field.name) for field in fields(Architecture)}
-    if data is not None:
-        settings |= _from_data(data, settings["classes"])
-    text = new_cfg(base, Architecture(**parts), **settings)
+    if data is None:
+        text = new_cfg(base, Architecture(**parts), **settings)
+    else:
+        from pydarknet.data.design import designed_cfg
+
+        text = designed_cfg(base, data, Architecture(**parts), **settings)
     writing.write_text(out, text, replacing.unless_overwrite(replacing.same_text(text), overwrite))
-    if data is not None and not (settings["anchors"] or settings["masks"]):
-        click.echo(
-            "The anchors are the base's, which suit its pretrained weights. To fit others to the "
-            "data, add --anchors N.",
-            err=True,
-        )
     click.echo(f"Wrote {out}", err=True)
-
-
-def _from_data(data: str, asked_classes: int | None) -> dict[str, Any]:
-    """The options of `new_cfg` that a data set decides."""
-    from pydarknet.data.anchors import fit_by_head, training_samples
-    from pydarknet.data.formats import reader_for
-    from pydarknet.data.samples import extents_of
-
-    reader = reader_for(data)
-    classes = reader.classes() or asked_classes
-    if classes is None:
-        raise DarknetError(f"{data} does not say how many classes it has. Add --classes.")
-    if asked_classes not in (None, classes):
-        raise DarknetError(f"{data} has {classes} classes, not the {asked_classes} of --classes.")
-
-    def fit_anchors(graph: Graph, counts: Sequence[int]) -> Anchors:
-        letterbox = graph.net.letter_box
-        samples = training_samples(reader, graph.net.levels, needs_sizes=letterbox)
-        return fit_by_head(graph, extents_of(samples, graph.size, letterbox), counts)
-
-    return {"classes": classes, "fit_anchors": fit_anchors}
 
 
 @click.command()

@@ -12,11 +12,12 @@ from pydarknet.data.formats.data_file import DataFile
 from pydarknet.data.formats.reader import Reader
 from pydarknet.data.samples import Findings, Sample
 from pydarknet.errors import DarknetError
-from pydarknet.model.graph import Anchors, Graph, by_area, finest_first
+from pydarknet.model.graph import Anchors, Graph, by_area
 from pydarknet.model.levels import Levels
 from pydarknet.ops.boxes import shape_iou
 from pydarknet.util import files
 from pydarknet.zoo.architecture import interpolate
+from pydarknet.zoo.scales import anchors_by_head
 
 _SAMPLE_SIZE = 20_000
 _MOST_ROUNDS = 300
@@ -50,8 +51,8 @@ def training_samples(reader: Reader, levels: Levels | None, needs_sizes: bool) -
 
 def quality(extents: np.ndarray, anchors: Anchors) -> Quality:
     """Measure the mean best IoU and the recall of anchors on boxes of these widths and heights."""
-    best, _ = _nearest(torch.tensor(extents).float(), torch.tensor(anchors).float())
-    return Quality(best.mean().item(), (best > 0.5).float().mean().item())
+    best = best_ious(extents, anchors)
+    return Quality(float(best.mean()), float(np.mean(best > 0.5)))
 
 
 def cluster(
@@ -92,16 +93,29 @@ def fit_by_head(graph: Graph, extents: np.ndarray, counts: Sequence[int]) -> Anc
     Each head is fitted to the boxes that its present anchors suit best. Clustering all boxes at
     once can give small boxes to a coarse head, which then finds none of them.
     """
-    boxes = torch.tensor(extents).float()
-    present = [graph.anchors_of(head) for head in finest_first(graph.heads)]
-    overlaps = torch.stack([_nearest(boxes, torch.tensor(each).float())[0] for each in present])
-    owners = overlaps.argmax(0).numpy()
+    present = anchors_by_head(graph)
     anchors: list[tuple[float, float]] = []
-    for number, (own, count) in enumerate(zip(present, counts, strict=True)):
-        share = extents[owners == number]
-        has_enough = len(np.unique(share[:_SAMPLE_SIZE], axis=0)) >= _LEAST_PER_ANCHOR * count
-        anchors += cluster(share, count) if has_enough else interpolate(own, count)
+    for own, share, count in zip(present, shares_of_heads(extents, present), counts, strict=True):
+        anchors += fitted(share, count) or interpolate(own, count)
     return anchors
+
+
+def fitted(extents: np.ndarray, count: int) -> Anchors | None:
+    """`count` anchors clustered from these boxes, or None if they are too few to go by."""
+    has_enough = len(np.unique(extents[:_SAMPLE_SIZE], axis=0)) >= _LEAST_PER_ANCHOR * count
+    return cluster(extents, count) if has_enough else None
+
+
+def shares_of_heads(extents: np.ndarray, by_head: Sequence[Anchors]) -> list[np.ndarray]:
+    """Divide boxes among heads: each goes to the head with its best anchor, as in training."""
+    owners = np.argmax([best_ious(extents, own) for own in by_head], 0)
+    return [extents[owners == number] for number in range(len(by_head))]
+
+
+def best_ious(extents: np.ndarray, anchors: Anchors) -> np.ndarray:
+    """Each box's IoU with its best anchor."""
+    best, _ = _nearest(torch.tensor(extents).float(), torch.tensor(anchors).float())
+    return best.numpy()
 
 
 def stretch(anchors: Anchors, kind: str) -> Anchors:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from pydarknet.data.dataset import Dataset, lack_of
+from pydarknet.data.design import advice
 from pydarknet.data.samples import all_labels, extents_of
 from pydarknet.model.graph import Graph, format_size
 from pydarknet.model.weights import numbered_names
@@ -37,6 +38,8 @@ class Survey:
         self._note_absent_classes()
         if graph:
             self._compare_with(graph)
+            if remedy := advice(graph, self.splits.get("train", []), dataset.origin):
+                self.notes.append(remedy)
 
     def counts(self, split: str) -> np.ndarray:
         """The number of boxes of each class in one split."""

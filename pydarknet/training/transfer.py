@@ -21,6 +21,7 @@ from pydarknet.model.layers.pooling import MaxPool
 from pydarknet.model.weights import Tensors, Weights
 from pydarknet.network import initialized
 from pydarknet.zoo.inserting import inserted_layers
+from pydarknet.zoo.neighbours import start_from_neighbours
 
 log = logging.getLogger(__name__)
 _OPEN_GATE = 5.0
@@ -72,6 +73,9 @@ def carry_over(source: Weights | None, graph: Graph, names: Sequence[str], seed:
     new = [layer for layer in graph.layers if layer.stored() and layer.index not in carried]
     _start_as_identity(tensors, graph, {layer.index for layer in new} - set(pairs))
     _report(source, graph, classes, len(carried), new)
+    if started := start_from_neighbours(tensors, graph, carried):
+        numbers = ", ".join(str(head.index) for head in started)
+        log.info(f"New heads that start from what their neighbours know: {numbers}.")
     return Start(Weights(graph, tensors, list(names)), carried)
 
 

@@ -10,6 +10,7 @@ from pydarknet.model.cfg import Cfg
 from pydarknet.model.editing import deal_anchors
 from pydarknet.model.graph import Anchors, by_area
 from pydarknet.zoo.builder import Builder, Design
+from pydarknet.zoo.scales import pooled, with_finer_anchors
 from pydarknet.zoo.stock import DESIGNS
 
 
@@ -36,8 +37,9 @@ class Architecture:
     def build(self, base: str) -> Cfg:
         """The cfg of a stock design with these changes."""
         if base not in DESIGNS:
+            option = next(name for name in self.changes() if name != "scales")
             raise DarknetError(
-                f"--{next(iter(self.changes()))} rebuilds the network, so BASE must be one of "
+                f"--{option} rebuilds the network, so BASE must be one of "
                 f"{', '.join(DESIGNS)}, not {base}."
             )
         return Cfg(Builder(self._applied_to(DESIGNS[base])).text(), base)
@@ -54,9 +56,19 @@ class Architecture:
         if self.scales is not None and self.scales != len(design.masks):
             if not 1 <= self.scales <= 4:
                 raise DarknetError("--scales is from 1 to 4 heads, at strides 32, 16, 8 and 4.")
-            anchors = interpolate(design.anchors, 3 * self.scales)
-            changes.update(anchors=anchors, masks=deal_anchors(len(anchors), self.scales))
+            anchors, masks = _anchors_for(design, self.scales)
+            changes.update(anchors=anchors, masks=masks)
         return replace(design, **changes)  # type: ignore[arg-type]
+
+
+def _anchors_for(design: Design, scales: int) -> tuple[Anchors, list[list[int]]]:
+    """The anchors and masks for another number of scales. With more, the old heads keep theirs."""
+    if scales < len(design.masks):
+        return interpolate(design.anchors, 3 * scales), deal_anchors(3 * scales, scales)
+    by_head: list[Anchors] = [[design.anchors[number] for number in mask] for mask in design.masks]
+    while len(by_head) < scales:
+        by_head = with_finer_anchors(by_head, stride=64 >> len(by_head))
+    return pooled(by_head)
 
 
 def interpolate(anchors: Anchors, count: int) -> Anchors:

@@ -15,7 +15,8 @@ from pydarknet.util.locating import Locator
 from pydarknet.zoo.architecture import Architecture, interpolate
 from pydarknet.zoo.inserting import Insertion, with_insertions
 from pydarknet.zoo.loading import is_stock_name, load_graph
-from pydarknet.zoo.stock import STOCK
+from pydarknet.zoo.scales import with_scales
+from pydarknet.zoo.stock import DESIGNS, STOCK
 
 _BASE = re.compile(r"^# pydarknet base: (.+?)\s*$", re.MULTILINE)
 _NEEDS = "# This model needs pydarknet: it has sections or keys that C Darknet lacks.\n"
@@ -42,11 +43,16 @@ def new_cfg(
     each head's count, or else they are interpolated from the base's. Unasked, the base's stay,
     since its pretrained weights do best with them.
     """
+    architecture = architecture or Architecture()
     graph = load_graph(base)
-    if architecture and architecture.changes():
+    is_design = is_stock_name(base) and str(base) in DESIGNS
+    if architecture.changes().keys() - (set() if is_design else {"scales"}):
         name = str(base) if is_stock_name(base) else f"the file {base}"
         graph = Graph(architecture.build(name))
-    graph = with_insertions(graph.resized(size), insert)
+    graph = graph.resized(size)
+    if architecture.scales is not None:
+        graph = with_scales(graph, architecture.scales)
+    graph = with_insertions(graph, insert)
     graph = editing.with_levels(graph, levels)
     if channels:
         graph = graph.edited({NET: {"channels": channels}})

@@ -182,7 +182,7 @@ def test_inserted_residual_blocks_start_as_the_identity():
 
 
 def test_base_is_implied_or_given(cli, tiny, shapes_data):
-    cli("new", "yolov4-tiny", "a.cfg", "--attention", "se", "--data", shapes_data, "--size", 64)
+    cli("new", "yolov4-tiny", "a.cfg", "--attention", "se", "--classes", 3, "--size", 64)
     flags = "--iterations", 1, "--batch", 2
     assert "Carried over 21 of 29" in cli("train", shapes_data, "a.cfg", tiny[1], *flags).err
     Path("b.cfg").write_text(Path("a.cfg").read_text().partition("\n")[2])
@@ -213,12 +213,6 @@ def test_clustering_finds_planted_sizes(plus_plus):
 def test_stretch(kind, published):
     stretched = anchors.stretch([(19, 20), (21, 26), (25, 33), (27, 22), (32, 24), (36, 29)], kind)
     assert np.abs(np.subtract(sorted(stretched), published)).max() <= 2
-
-
-def test_new_keeps_the_anchors_that_pretrained_weights_know(cli, shapes_data):
-    assert "--anchors" in cli("new", "yolov4-tiny", "a.cfg", "--data", shapes_data).err
-    assert load_graph("a.cfg").classes == 3
-    assert load_graph("a.cfg").anchors == load_graph("yolov4-tiny").anchors
 
 
 def test_fitted_anchors_keep_small_boxes_off_coarse_heads():
