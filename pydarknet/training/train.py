@@ -203,10 +203,7 @@ def train(
         addition = None
         if add_classes or overrides.known_classes:
             if freeze is not None or prune:
-                raise DarknetError(
-                    "--add-classes keeps the whole network as it is, so it takes neither --freeze "
-                    "nor --prune."
-                )
+                raise DarknetError("--add-classes takes neither --freeze nor --prune.")
             if checkpoints.resumed:
                 addition = resumed_addition(checkpoints.resumed, reader)
             else:
