@@ -1,5 +1,6 @@
 """What the benchmarks share: models, the peers' process, and interleaved timing."""
 
+import io
 import itertools
 import json
 import os
@@ -7,12 +8,15 @@ import runpy
 import statistics
 import subprocess
 import sys
+import tarfile
 import time
 import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
+RELEASE = "0141526"
+BUSY = "print(flush=True)\nwhile True: pass"
 DOG = SHARED / "data/photos/dog.jpg"
 COCO = SHARED / "data/coco"
 BCCD = SHARED / "data/bccd"
@@ -53,6 +57,13 @@ def dataset(data, *splits):
     read = Dataset(reader_for(data), splits, holds_out=False)
     read.check()
     return read
+
+
+def unpack_release():
+    """Put the last release's package in the folder `released`."""
+    archive = subprocess.check_output(["git", "-C", ROOT, "archive", RELEASE, "pydarknet"])
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall("released", filter="data")
 
 
 def peer_python():

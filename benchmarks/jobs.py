@@ -2,12 +2,10 @@
 
 import argparse
 import contextlib
-import io
 import os
 import statistics
 import subprocess
 import sys
-import tarfile
 import tempfile
 import time
 from pathlib import Path
@@ -16,6 +14,7 @@ import av
 import cv2
 import torch
 from common import (
+    BUSY,
     COCO,
     DOG,
     MODES,
@@ -27,14 +26,13 @@ from common import (
     model_files,
     speedup,
     timed,
+    unpack_release,
 )
 
 from pydarknet import Detector, Network
 
-RELEASE = "0141526"
 LARGE = ["yolov4-tiny", "yolov3", "yolov4"]
 SMALL = ["yolov7-tiny", "yolo-fastest-1.1", "yoloface-500k-v2"]
-BUSY = "print(flush=True)\nwhile True: pass"
 SERVED_DETECTOR = """
 import sys
 sys.path[:0] = sys.argv[1:3]
@@ -129,12 +127,6 @@ def neighbours(options):
 
     models = options.models or ["yolov4-tiny", "yolo-fastest-1.1", "yolov7-tiny"]
     markdown(["To one thread", "Beside a busy process", "Two detectors"], map(row, models))
-
-
-def unpack_release():
-    archive = subprocess.check_output(["git", "archive", RELEASE, "pydarknet"], cwd=ROOT)
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall("released", filter="data")
 
 
 def idle(options):

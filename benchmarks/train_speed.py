@@ -1,67 +1,109 @@
-"""Images per second on BCCD beside a plain eager fp32 loop, each in its own process."""
+"""Whole training iterations on BCCD: beside the last release, or beside a busy process."""
 
-import itertools
+import argparse
+import contextlib
+import os
 import statistics
+import subprocess
 import sys
-import time
+import tempfile
 
-import torch
-from common import BCCD, SHARED, Peer, dataset, interleaved, markdown, serve, speedup
+from common import (
+    BCCD,
+    BUSY,
+    RELEASE,
+    ROOT,
+    Peer,
+    interleaved,
+    markdown,
+    model_files,
+    speedup,
+    unpack_release,
+)
 
-from pydarknet import Loss, Network
-from pydarknet.data.loader import Batches, BatchRequest
-from pydarknet.data.training_set import Scenes
-from pydarknet.runtime.distributed import ProcessGroup
-from pydarknet.training.step import TrainStep
-from pydarknet.training.transfer import carry_over
-from pydarknet.zoo.loading import load_graph, load_weights
+RUNS = {
+    "yolov4-tiny": ("320x256", 16, 1),
+    "yolov3": ("416", 8, 2),
+    "yolov4": ("416", 8, 2),
+    "yolov7-tiny": ("416", 8, 1),
+    "yolo-fastest-1.1": ("320", 16, 1),
+    "yoloface-500k-v2": ("320x256", 16, 1),
+}
+"""Each model's size, batch and subdivisions."""
+SERVED_RUN = """
+import resource, sys, tempfile, time
+package, data, cfg, weights, recipe, precision, size, batch, subdivisions = sys.argv[1:]
+sys.path.insert(0, package)
+import pydarknet
 
-MODES = ["plain", "fp32", "fp32 compiled", "bf16", "bf16 compiled"]
-CPU = torch.device("cpu")
-GRAPH = load_graph(BCCD / "yolov4-tiny-bccd.cfg")
+def serve(progress):
+    global start
+    if progress.iteration > 1:
+        print(time.perf_counter() - start, flush=True)
+    if not sys.stdin.readline():
+        sys.exit()
+    start = time.perf_counter()
 
-
-def iteration(mode):
-    """A function that loads and learns one batch. Mode `overhead` only loads and takes the loss."""
-    source = load_weights(*(SHARED / f"models/yolov4-tiny.{kind}" for kind in ("cfg", "weights")))
-    network = Network(carry_over(source, GRAPH, list("abc")).weights)
-    samples = dataset(BCCD / "bccd.data", "train").samples
-    criterion = Loss(network)
-    loader = Batches(Scenes(samples, GRAPH, cache_bytes=0 if mode == "plain" else 1 << 30))
-    batches = (loader[BatchRequest(n, range(16), GRAPH.size)].to(CPU) for n in itertools.count())
-    list(itertools.islice(batches, 50))  # As in a run, most pictures have been seen.
-    optimizer = torch.optim.SGD(network.parameters(), 1e-6, momentum=0.9, weight_decay=5e-4)
-
-    def plain():
-        images, truth = next(batches)
-        optimizer.zero_grad()
-        criterion(network(images.contiguous()), truth).backward()
-        optimizer.step()
-
-    if mode == "plain":
-        return plain
-    if mode == "overhead":
-        heads = [x.detach().requires_grad_() for x in network(next(batches)[0])]
-        return lambda: criterion(heads, next(batches)[1]).backward()
-    step = TrainStep(network, ProcessGroup(CPU), mode.split()[0], "compiled" in mode)
-    return lambda: step(10, [next(batches)])
+pydarknet.train(
+    data, cfg, weights, recipe=recipe, precision=precision, size=size, batch=int(batch),
+    subdivisions=int(subdivisions), iterations=10_000, lr=1e-6, device="cpu", callback=serve,
+    backup=tempfile.mkdtemp(dir="."),
+)
+"""
 
 
-if sys.argv[1:]:
-    serve(iteration(sys.argv[1]))
-else:
-    contenders = {m: Peer(m, program=[sys.executable, __file__]) for m in [*MODES, "overhead"]}
-    for once in contenders.values():
-        once()
-    time.sleep(1)
-    laps = interleaved(contenders, rounds=9, seconds=1)
-    rows = [
-        [
-            mode,
-            f"{16 / statistics.median(laps[mode]):.1f}",
-            f"{speedup(laps, mode, 'plain'):.2f}",
-            "" if mode == "plain" else f"{speedup(laps, mode, 'overhead'):.0%}",
-        ]
-        for mode in MODES
-    ]
-    markdown(["Loop", "Images/s", "To plain", "Loading and loss"], rows)
+def served(package, name, precision, options):
+    """A run in a process of its own, which trains for an iteration whenever it is called."""
+    arguments = BCCD / "bccd.data", *model_files(name, "."), options.recipe, precision, *RUNS[name]
+    run = Peer(package, *arguments, program=[sys.executable, "-c", SERVED_RUN])
+    run()
+    return run
+
+
+def peak_megabytes(run):
+    with open(f"/proc/{run.process.pid}/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) // 1024
+
+
+def beside_release(name, precision, options):
+    runs = {package: served(package, name, precision, options) for package in ("released", ROOT)}
+    laps = interleaved(runs, options.rounds, seconds=0)
+    rates = [f"{RUNS[name][1] / statistics.median(times):.1f}" for times in laps.values()]
+    memory = " to ".join(f"{peak_megabytes(run):,}" for run in runs.values())
+    return [name, precision, *rates, f"{speedup(laps, ROOT, 'released'):.2f}", memory]
+
+
+def beside_neighbour(name, precision, options):
+    runs = {"default": served(ROOT, name, precision, options)}
+    os.environ["OMP_NUM_THREADS"] = "1"
+    runs["one thread"] = served(ROOT, name, precision, options)
+    del os.environ["OMP_NUM_THREADS"]
+    with subprocess.Popen([sys.executable, "-c", BUSY], stdout=subprocess.PIPE) as neighbour:
+        neighbour.stdout.readline()
+        # Totals, so that the iterations in which the team adapts count too.
+        totals = dict.fromkeys(runs, 0)
+        for _ in range(options.rounds):
+            for mode, run in runs.items():
+                totals[mode] += sum(run() for _ in range(4))
+        neighbour.kill()
+    return [name, precision, f"{totals['one thread'] / totals['default']:.2f}"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=list(RUNS))
+    parser.add_argument("--precisions", nargs="+", default=["fp32", "bf16"])
+    parser.add_argument("--recipe", default="fast")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--busy", action="store_true", help="compare with one thread instead")
+    options = parser.parse_args()
+    measure = beside_neighbour if options.busy else beside_release
+    headers = [f"{RELEASE}, images/s", "Ours", "Ratio", "Peak MB"]
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        unpack_release()
+        rows = (measure(x, each, options) for x in options.models for each in options.precisions)
+        markdown(["Model", "Precision", *(["To one thread"] if options.busy else headers)], rows)
+
+
+if __name__ == "__main__":
+    main()

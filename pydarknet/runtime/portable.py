@@ -4,9 +4,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from pydarknet.model.cfg import Cfg
+from pydarknet.model.graph import Graph
+from pydarknet.model.layers import Shape
 from pydarknet.model.layers.activations import ACTIVATIONS
 from pydarknet.model.layers.convolution import NORM_EPSILON, Convolutional
 from pydarknet.model.weights import Tensors
+from pydarknet.zoo.writer import section_text
+
+
+def lone_convolution(source: Shape, **keys: int) -> Convolutional:
+    """A linear convolution with "same" padding and these cfg keys, that is part of no network."""
+    net = section_text("net", source._asdict())
+    section = section_text("conv", {"activation": "linear", "pad": 1, **keys})
+    (layer,) = Graph(Cfg(net + section)).layers
+    assert isinstance(layer, Convolutional)
+    return layer
 
 
 def fold(layer: Convolutional, tensors: Tensors) -> tuple[Tensor, Tensor]:

@@ -37,18 +37,16 @@ class CmBN(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.training:
-            mean, variance = self._gather(x)
+            variance, mean = torch.var_mean(x.detach().float(), (0, 2, 3), correction=0)
+            mean, variance = self.gather(mean, variance, count=x.numel() // x.shape[1])
             return _Normalize.apply(x, mean, variance, self.weight, self.bias, self.eps)
         return F.batch_norm(
             x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps
         )
 
-    @torch.no_grad()
-    def _gather(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        x = x.float()
-        count = x.numel() // x.shape[1]
-        mean = x.mean((0, 2, 3))
-        square = torch.maximum(x.square().sum((0, 2, 3)) / max(count - 1, 1), mean**2)
+    def gather(self, mean: Tensor, variance: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Add the statistics of `count` values per channel, and return the iteration's so far."""
+        square = (variance + mean**2) * (count / max(count - 1, 1))
         self.totals += torch.stack([mean, square, torch.ones_like(mean)])
         mean, square = self.totals[:2] / self.totals[2]
         variance = (square - mean**2).clamp(min=0)

@@ -159,4 +159,4 @@ class _Adam(Optimizer):
         for key, parameter in self.parameters.items():
             members[self._owners[key].learning_rate].append(parameter)
         groups = [{"params": parameters, "share": share} for share, parameters in members.items()]
-        return torch.optim.Adam(groups, betas=(0.9, 0.99))
+        return torch.optim.Adam(groups, betas=(0.9, 0.99), fused=self.is_fused)

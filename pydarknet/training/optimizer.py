@@ -10,6 +10,7 @@ from pydarknet.model.layers import Layer
 from pydarknet.model.layers.dropout import Dropout
 from pydarknet.model.weights import layer_of
 from pydarknet.network import Network
+from pydarknet.runtime.cpu import threads
 from pydarknet.training.schedule import learning_rate
 
 
@@ -26,6 +27,8 @@ class Optimizer:
         self._layers = network.graph.layers
         self.parameters = dict(network.blocks.named_parameters())
         self._owners = {key: self._layers[layer_of(key)] for key in self.parameters}
+        self.is_fused = all(x.is_cpu for x in self.parameters.values()) or None
+        """Whether an update is one pass over each tensor, whose rounding ignores the threads."""
         self.torch_optimizer = self._make_torch_optimizer()
         stops = [layer.index for layer in self._layers if layer.stopbackward == 1]
         self._rolling_below = max([freeze, *stops])
@@ -67,11 +70,14 @@ class Optimizer:
         """Apply the gradients, and clear them."""
         for key, parameter in self.parameters.items():
             parameter.grad = self._gradient(key, parameter, n)
+        if isinstance(self.torch_optimizer, torch.optim.SGD) and self._net.momentum:
+            self._start_momentum()
         for group in self.torch_optimizer.param_groups:
             group["lr"] = self.rate(n) * group["share"]
         self.torch_optimizer.step()
         self.torch_optimizer.zero_grad()
-        self._move_average(n)
+        with threads.limited(1):  # Its rounding depends on the threads.
+            self._move_average(n)
 
     def skip(self) -> None:
         """Discard the gradients."""
@@ -108,6 +114,13 @@ class Optimizer:
         self.average = {key: placed(key, values) for key, values in state["average"].items()}
         self._accumulated = {key: placed(key, values) for key, values in state["piles"].items()}
 
+    def _start_momentum(self) -> None:
+        """Start each momentum at zero. torch's fused SGD fails if only some tensors have one."""
+        for parameter in self.parameters.values():
+            if parameter.grad is not None and not self.torch_optimizer.state[parameter]:
+                zeros = torch.zeros_like(parameter)
+                self.torch_optimizer.state[parameter] = {"momentum_buffer": zeros}
+
     def _stops_backward(self, layer: Layer, n: int) -> bool:
         return layer.stopbackward == 1 or n <= layer.stopbackward
 
@@ -128,8 +141,10 @@ class Optimizer:
         ]
         if net.adam:
             # Darknet's Adam works on the batch's sum, so against a mean its epsilon is smaller.
-            return torch.optim.Adam(groups, betas=(net.B1, net.B2), eps=net.eps / net.batch)
-        return torch.optim.SGD(groups, momentum=net.momentum)
+            return torch.optim.Adam(
+                groups, betas=(net.B1, net.B2), eps=net.eps / net.batch, fused=self.is_fused
+            )
+        return torch.optim.SGD(groups, momentum=net.momentum, fused=self.is_fused)
 
     def _gradient(self, key: str, parameter: Tensor, n: int) -> Tensor | None:
         """The gradient to apply to a parameter in iteration n, or None to skip its update.

@@ -16,11 +16,14 @@ from pydarknet.model.layers.dropout import Dropout
 from pydarknet.network import Network, layout_for
 from pydarknet.runtime import devices
 from pydarknet.runtime.compiling import compiler_errors, require_compiler
-from pydarknet.runtime.cpu.memory import keep_freed_memory
+from pydarknet.runtime.cpu import memory, threads
+from pydarknet.runtime.cpu.autograd.network import with_kernels, work_of
+from pydarknet.runtime.cpu.autograd.pinning import pinned, threads_for
 from pydarknet.runtime.cuda.flags import timed_algorithms
 from pydarknet.runtime.distributed import ProcessGroup
 from pydarknet.training import cmbn
 from pydarknet.training.extra_loss import ExtraLoss, extra_term
+from pydarknet.training.memory import Footprint
 from pydarknet.training.overrides import mini_batch_size
 from pydarknet.training.recipe import Recipe
 
@@ -78,14 +81,24 @@ class TrainStep:
         self.scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
         self._frozen: int | None = None
         self._parallel: Any = None
-        self._forward: Callable[[Tensor], list[Tensor]] = self.network
+        self._footprint = Footprint(self.recipe, group, self.dtype).total
+        self._team = threads.Team(torch.get_num_threads())
+        self._loss_threads = threads_for(sum(work_of(x, size) for x in network.graph.heads))
+        self._model: nn.Module = self.network
         if device.type == "cpu":
-            keep_freed_memory()
+            self._model = with_kernels(self.network, self.dtype, size)
+        self._forward: Callable[[Tensor], list[Tensor]] = self._model
 
     def __call__(
         self, n: int, batches: Iterable[MiniBatch], wants_to_stop: bool = False
     ) -> Outcome:
         """Run iteration n, on a mini-batch per entry of `slots`."""
+        if self.group.device.type == "cpu":
+            memory.reserve(self._footprint)
+        with threads.limited(self._team.size):
+            return self._iteration(n, batches, wants_to_stop)
+
+    def _iteration(self, n: int, batches: Iterable[MiniBatch], wants_to_stop: bool) -> Outcome:
         with compiler_errors():
             readings = self.backward(n, batches, wants_to_stop)
         total, *parts, stop_votes, overflow = readings.tolist()
@@ -112,6 +125,8 @@ class TrainStep:
             with (
                 self._parallel.no_sync() if is_deferred else nullcontext(),
                 timed_algorithms() if images.is_cuda else nullcontext(),
+                threads.exactly(self._team.size),
+                self._team.timed(images.numel()) if images.is_cpu else nullcontext(),
                 seeded(images.device, self._seed, n, slots.start)
                 if self._has_dropout
                 else nullcontext(),
@@ -132,13 +147,16 @@ class TrainStep:
             self.scaler.load_state_dict(state["scaler"])
 
     def close(self) -> None:
-        """Drop the DistributedDataParallel wrapper, before the process group is destroyed.
+        """Release memory, and the DistributedDataParallel wrapper before its process group.
 
         A process group that is freed through the wrapper deadlocks on its own threads.
         """
+        if self.group.device.type == "cpu":
+            memory.keep_freed_memory()
+            memory.return_freed_memory()
         if self.group.size > 1:
             self._parallel = None
-            self._forward = self.network
+            self._forward = self._model
             self._frozen = None
             gc.collect()
 
@@ -148,10 +166,10 @@ class TrainStep:
         with torch.autocast(images.device.type, self.dtype) if is_mixed else nullcontext():
             heads = self._forward(images)
         height, width = images.shape[2:]
-        loss = self.loss(heads, truth, (width, height))
+        loss = pinned(lambda *x: self.loss(x, truth, (width, height)), self._loss_threads, *heads)
         parts = [self.loss.box, self.loss.objectness, self.loss.classes]
-        if self._extra_loss is not None:
-            term = extra_term(self._extra_loss, heads, truth)
+        if extra_loss := self._extra_loss:
+            term = pinned(lambda *x: extra_term(extra_loss, x, truth), self._team.most, *heads)
             loss = loss + term
             parts.append(term.detach())
         if loss.requires_grad:
@@ -175,13 +193,14 @@ class TrainStep:
         if frozen == self._frozen:
             return
         self._frozen = frozen
-        self._parallel = self.network
+        self._parallel = self._model
         if self.group.size > 1:
             # Looking for unused parameters waits for the device, so only do it if there are some.
             self._parallel = DistributedDataParallel(
-                self.network, find_unused_parameters=_has_unused_layers(self.network)
+                self._model, find_unused_parameters=_has_unused_layers(self.network)
             )
-        self._forward = torch.compile(self._parallel) if self.is_compiled else self._parallel
+        compiles = self.is_compiled and self._model is self.network  # Our kernels are compiled.
+        self._forward = torch.compile(self._parallel) if compiles else self._parallel
 
 
 @contextmanager

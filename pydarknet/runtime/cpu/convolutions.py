@@ -1,16 +1,19 @@
 """Base classes of the CPU's convolution modules, and the module that calls torch's."""
 
+import copy
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from pydarknet.model.layers import Shape
 from pydarknet.model.layers.convolution import Convolutional
 from pydarknet.runtime.cpu import onednn
 from pydarknet.runtime.cpu.kernels import maps
 from pydarknet.runtime.cpu.kernels.activations import ACTIVATIONS
-from pydarknet.runtime.cpu.kernels.arguments import Epilogue, Map, Window, as_map
+from pydarknet.runtime.cpu.kernels.arguments import Epilogue, Filters, Map, Window, as_map
+from pydarknet.runtime.cpu.kernels.packing import Taps, pack, patch_bytes
 from pydarknet.runtime.cpu.memory import dense, empty_map
 from pydarknet.runtime.portable import FoldedConv, PortableConv
 
@@ -87,6 +90,9 @@ class TorchConv(LibraryConv):
 class KernelConv(FoldedConv):
     """A convolution by our own kernels. It can write into a channel slice of a wider map."""
 
+    filters: Filters
+    scheme = ""
+    """The name of its Winograd scheme, if it has one."""
     only_kernels = True
     """Marks a module that calls no torch operator, so that a `Tape` can record it."""
 
@@ -107,6 +113,23 @@ class KernelConv(FoldedConv):
     def compute(self, x: Map, epilogue: Epilogue) -> None:
         """Convolve `x` into the epilogue's output map."""
         raise NotImplementedError
+
+    def with_weights(self, taps: Taps) -> Self:
+        """A copy with these weights, of a module whose own are on the meta device."""
+        conv = copy.copy(self)
+        conv.filters = self._packed(taps, torch.empty_like(self.filters.weights, device="cpu"))
+        return conv
+
+    def _packed(self, taps: Taps, weights: Tensor) -> Filters:
+        filters = self.filters._replace(weights=weights)
+        pack(
+            taps=taps,
+            scheme=self.scheme,
+            filters=filters,
+            out=weights,
+            scratch=patch_bytes(taps.size),
+        )
+        return filters
 
     def forward(
         self, x: Tensor, residual: Tensor | None = None, out: Tensor | None = None

@@ -9,7 +9,7 @@ from pydarknet.model.layers.convolution import Convolutional
 from pydarknet.runtime.cpu.direct import merged_groups
 from pydarknet.runtime.cpu.kernels.schemes import SCHEMES
 from pydarknet.runtime.cpu.kernels.target import LANES
-from pydarknet.runtime.cpu.winograd import count_tiles
+from pydarknet.runtime.cpu.winograd import MOST_IN_BAND, count_tiles
 
 # Per second for one thread, fitted to layers timed on Zen 4. Only their ratios matter. The rate of
 # 16 lanes lies between Zen 4's and Zen 5's, and that of 4 is scaled from 8.
@@ -19,6 +19,10 @@ _SHARED_CACHE_BYTES = 200e9
 """Bytes a second of weights from the shared cache. High, since products hide most of the wait."""
 _EXCHANGED_BYTES = 8e9
 """Bytes a second that one core writes and the others read."""
+_PACKED_BYTES = 20e9
+"""Bytes a second of weights that are packed into the shared cache."""
+_MOST_FUSED_BYTES = 3 << 20
+"""In training, the bytes of transformed weights up to which all are packed at once."""
 _MEMORY_BYTES = 16e9
 _THREADS_THAT_FILL_MEMORY = 3
 FITTED_THREADS = 2
@@ -89,3 +93,21 @@ def _winograd_seconds(layer: Convolutional, method: Method, threads: int) -> flo
     padding = 1 + 1.5 / own_tiles  # The last block is seldom full.
     products = _product_seconds(2 * inputs * filters * padding, layer, method, threads)
     return products + (inputs + outputs) / _TRANSFORMED_VALUES / threads + traffic
+
+
+def training_seconds(layer: Convolutional, method: Method, images: int) -> float:
+    """One thread's estimated time for a mini-batch, with the weights packed anew for it."""
+    rate = _FLOPS * 4 / method.operand.itemsize
+    packed = weight_bytes(layer, method)
+    if not method.scheme:
+        return images * layer.flops() / rate + packed / _PACKED_BYTES
+    if method.algorithm == "fused" and packed > _MOST_FUSED_BYTES:
+        return math.inf
+    scheme = SCHEMES[method.scheme]
+    filters, height, width = layer.shape
+    tiles = images * count_tiles(method.scheme, height, width)
+    inputs = tiles * scheme.side**2 * layer.inputs[0].channels
+    outputs = tiles * scheme.points**2 * filters
+    packings = 1 if method.algorithm == "fused" else math.ceil(tiles / MOST_IN_BAND)
+    transforming = (inputs + outputs) / _TRANSFORMED_VALUES
+    return 2 * inputs * filters / rate + transforming + packings * packed / _PACKED_BYTES

@@ -27,19 +27,27 @@ class RegisterBlock(NamedTuple):
 
 
 def best_block(
-    count: int, filters: int, spans: Sequence[int] = SPANS, most_rows: int = 8
+    count: int,
+    filters: int,
+    spans: Sequence[int] = SPANS,
+    most_rows: int = 8,
+    is_exact: bool = False,
 ) -> RegisterBlock:
     """The fastest register block for `count` pixels or tiles.
 
-    It is correct for other counts too.
+    It is correct for other counts too. If it `is_exact`, the last block has only the rows left.
     """
     needed = math.ceil(filters / LANES)
 
     def cost(block: RegisterBlock) -> float:
         width = block.span // LANES
         widths = [min(width, needed - first) for first in range(0, needed, width)]
-        steps = [max(block.rows * n, _IN_FLIGHT) + (block.rows + n) / 8 for n in widths]
-        return math.ceil(count / block.rows) * sum(steps)
+
+        def steps(rows: int) -> float:
+            return sum(max(rows * n, _IN_FLIGHT) + (rows + n) / 8 for n in widths) if rows else 0
+
+        whole, rest = divmod(count, block.rows)
+        return whole * steps(block.rows) + steps(rest if is_exact or not rest else block.rows)
 
     blocks = [
         RegisterBlock(rows, span)

@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -42,19 +42,26 @@ def usable(most: int) -> int:
     return min(most, torch.get_num_threads())
 
 
+def set_count(count: int) -> None:
+    """Set how many threads torch's operators and our kernels use, for this caller alone."""
+    if runtime := openmp.runtime():
+        runtime.set_threads(count)
+
+
 @contextmanager
-def limited(count: int) -> Iterator[None]:
-    """Meanwhile, hold torch's operators and our kernels to `count` threads, for this caller."""
+def exactly(count: int) -> Iterator[None]:
+    """Meanwhile, run torch's operators and our kernels on `count` threads, for this caller."""
     earlier = torch.get_num_threads()
-    runtime = openmp.runtime()
-    if runtime is None or count >= earlier:
-        yield
-        return
-    runtime.set_threads(count)
+    set_count(count)
     try:
         yield
     finally:
-        runtime.set_threads(earlier)
+        set_count(earlier)
+
+
+def limited(count: int) -> AbstractContextManager[None]:
+    """Like `exactly`, but never on more threads than the caller had."""
+    return exactly(usable(count))
 
 
 def side_by_side(

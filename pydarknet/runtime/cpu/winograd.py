@@ -1,23 +1,27 @@
 """Winograd's 3x3 convolution, which needs a fraction of the direct one's multiplications."""
 
+import copy
+
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from pydarknet.model.layers.convolution import Convolutional
 from pydarknet.runtime.cpu.convolutions import KernelConv, is_centred
 from pydarknet.runtime.cpu.kernels import winograd as kernels
 from pydarknet.runtime.cpu.kernels.arguments import Epilogue, Map
+from pydarknet.runtime.cpu.kernels.packing import Taps, matrix_words
 from pydarknet.runtime.cpu.kernels.schemes import SCHEMES
 from pydarknet.runtime.cpu.kernels.target import LANES
 from pydarknet.runtime.cpu.kernels.tiles import PATCH_BYTES, Tiles, point_step
 from pydarknet.runtime.cpu.kernels.tracing import ceil_div
 from pydarknet.runtime.cpu.memory import CACHE_LINE, empty_map, long_lived
-from pydarknet.runtime.cpu.packing import CACHED_WEIGHT_BYTES, SPANS, best_block, filters_of, panels
+from pydarknet.runtime.cpu.packing import CACHED_WEIGHT_BYTES, SPANS, best_block, filters_of
 
 _MOST_FILTERS = 64
 _BLOCKS_IN_GROUP = 4
 """Register blocks in a group of tiles. The group's products stay in a core's own cache."""
-_MOST_IN_BAND = 192
+MOST_IN_BAND = 192
 
 
 def count_tiles(scheme: str, height: int, width: int) -> int:
@@ -30,6 +34,7 @@ class Winograd(KernelConv):
     """Winograd's convolution, whose transformed tiles and weights have the type `operand`.
 
     It is fused on up to `fused_threads` threads, and streamed on more. Both give the same values.
+    Its register block suits a batch of `images`.
     """
 
     def __init__(
@@ -41,6 +46,7 @@ class Winograd(KernelConv):
         operand: torch.dtype,
         scheme: str,
         fused_threads: int,
+        images: int = 1,
     ) -> None:
         super().__init__(layer, dtype)
         self.scheme = scheme
@@ -48,10 +54,15 @@ class Winograd(KernelConv):
         parts = [n for n in range(LANES, _MOST_FILTERS + 1, LANES) if layer.filters % n == 0]
         spans = [span for span in SPANS if span in parts]
         self._fused_threads = fused_threads
-        tiles = count_tiles(scheme, *layer.shape[1:])
+        self._taps: Taps | None = None
+        """Weights that the streamed form transforms as it goes, since all at once fit no cache."""
+        tiles = images * count_tiles(scheme, *layer.shape[1:])
         block = best_block(ceil_div(tiles, 2) if fused_threads else tiles, layer.filters, spans)
-        weights = self._transformed(weight, block.span)
+        weights = torch.empty(self._bytes_of(*weight.shape[:2]), dtype=torch.uint8, device="meta")
+        weights = weights.view(operand)
         self.filters = filters_of(layer, weights, bias, block)
+        if not weight.is_meta:
+            self.filters = self._packed(Taps.of(weight), long_lived(weights.nbytes).view(operand))
         self.plan = kernels.WinogradPlan(
             scheme,
             channels=layer.inputs[0].channels,
@@ -68,16 +79,17 @@ class Winograd(KernelConv):
             fits and is_whole and layer.groups == layer.window_dilation == 1 and is_centred(layer)
         )
 
-    def _transformed(self, weight: Tensor, span: int) -> Tensor:
-        """The weights in Winograd's domain: for each point of a tile, a matrix packed in panels."""
-        taps = torch.stack([panels(x, span, self.operand) for x in weight.flatten(2).unbind(2)])
-        along_axis = weight.new_tensor(SCHEMES[self.scheme].kernel)
-        transform = torch.kron(along_axis, along_axis)
-        weights = long_lived(len(transform) * taps.shape[1] * self.operand.itemsize)
-        weights = weights.view(self.operand).view(len(transform), -1)
-        if self.operand == torch.float32:
-            return torch.mm(transform, taps, out=weights)
-        return weights.copy_(transform @ taps)
+    def _bytes_of(self, filters: int, channels: int) -> int:
+        """The bytes of transformed weights, for so many filters and channels."""
+        words = channels * self.operand.itemsize // 4
+        return 4 * len(SCHEMES[self.scheme].kernel) ** 2 * matrix_words(filters, words)
+
+    def with_weights(self, taps: Taps) -> Self:
+        if self._fused_threads:
+            return super().with_weights(taps)
+        conv = copy.copy(self)
+        conv._taps = taps
+        return conv
 
     def compute(self, x: Map, epilogue: Epilogue) -> None:
         is_fused = torch.get_num_threads() <= self._fused_threads
@@ -101,12 +113,17 @@ class Winograd(KernelConv):
     def _streamed(self, x: Map, epilogue: Epilogue) -> None:
         """Threads share the transformed tiles and split the filters. Best for large weights."""
         total = self._count(epilogue)
-        band = ceil_div(total, ceil_div(total, _MOST_IN_BAND))
+        band = ceil_div(total, ceil_div(total, MOST_IN_BAND))
         group = self._group(band)
         step = x.channels + CACHE_LINE // self.operand.itemsize  # Spreads them over the cache.
         points = point_step(band + self.filters.rows, step, self.operand)
         buffer = empty_map(1, 1, SCHEMES[self.scheme].side ** 2, points, dtype=self.operand)
         tiles = Tiles(buffer, step, points)
+        scratch = kernels.products_bytes(self.plan, group)
+        if self._taps:
+            scratch += self._bytes_of(
+                self.plan.part, kernels.packed_depth(x.channels, self.operand)
+            )
         for first in range(0, total, band):
             count = min(band, total - first)
             kernels.transform_tiles(
@@ -120,7 +137,8 @@ class Winograd(KernelConv):
                 plan=self.plan,
                 filters=self.filters,
                 epilogue=epilogue,
-                scratch=kernels.products_bytes(self.plan, group),
+                taps=self._taps,
+                scratch=scratch,
             )
 
     def _count(self, epilogue: Epilogue) -> int:

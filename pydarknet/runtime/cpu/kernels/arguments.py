@@ -21,6 +21,11 @@ class Map(NamedTuple):
     pitch: int
     """Items from one pixel to the next."""
 
+    @property
+    def pixels(self) -> Dynamic:
+        """How many pixels the whole batch has."""
+        return self.images * self.height * self.width
+
     def pixel(self, image: Index, row: Index, column: Index = 0) -> Index:
         """A pixel's flat index in the batch."""
         return (image * self.height + row) * self.width + column

@@ -132,13 +132,14 @@ def _sums(
     f, width = panel
     _, words, lines, offset, _ = operands
     weights = filters.weights.view(torch.float32) + f * lines * words
-    sums = Accumulators(filters, width, bias=None if filters.scales else filters.bias + f)
+    bias = None if filters.scales else filters.bias + f
+    sums = Accumulators(filters.rows, width, filters.weights.dtype, bias)
     rows = operands.rows(first)
     for line in loop(lines):
         stream = upcoming and upcoming._replace(start=upcoming.start + line * words * upcoming.pace)
         items = offset(line, f) + shift
         moved = rows._replace(starts=[row + items for row in rows.starts])
-        sums.add(moved, weights + line * words * filters.span, words, stream)
+        sums.add(moved, weights + line * words * filters.span, filters.span, words, stream)
     for n, c, total in sums:
         if filters.scales:
             scale = (filters.scales + f + c).load(total.lanes)

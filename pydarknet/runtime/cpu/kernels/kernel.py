@@ -51,13 +51,13 @@ class Kernel:
         self._address = functools.cache(self._compile)
 
     def __call__(self, scratch: int = 0, **arguments: Any) -> None:
-        job = Job([0], scratch + -scratch % CACHE_LINE, buffers={})
+        job = Job([0], scratch + -scratch % CACHE_LINE, buffers=[])
         job.arguments[0] = self._address(self._signature(arguments, job))
         submit(job)
 
     def ir(self, **arguments: Any) -> str:
         """The LLVM IR that these arguments would be compiled to. Nothing runs."""
-        return trace(self._body(self._signature(arguments, Job([], 0, {}))), self._work.__name__)
+        return trace(self._body(self._signature(arguments, Job([], 0, []))), self._work.__name__)
 
     def _signature(self, arguments: dict[str, Any], job: Job) -> _Signature:
         hints = self._work.__annotations__
@@ -84,7 +84,7 @@ def _blanked(value: Any, hint: Any, job: Job) -> Any:
     if value is None or hint not in (Dynamic, Buffer, Constants):
         return value
     if hint is Buffer:
-        job.buffers[len(job.arguments)] = value
+        job.buffers.append(value)
     job.arguments.append(value)
     if isinstance(value, np.ndarray):
         return _blank(_torch_type(value.dtype))

@@ -31,8 +31,8 @@ class Job(NamedTuple):
     """The kernel's address, and then its run-time arguments. Tensors stand for their addresses."""
     scratch: int
     """The bytes that each thread needs, in whole cache lines."""
-    buffers: dict[int, Tensor]
-    """By their place among the arguments, the tensors that a tape may move: all but weights."""
+    buffers: list[Tensor]
+    """The arguments that a tape may move: all tensors but weights."""
 
 
 class _ThreadState(threading.local):

@@ -1,7 +1,8 @@
 """Kernels that make one pass over a map: copies, pools, activations and elementwise joins."""
 
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 
 from pydarknet.runtime.cpu.kernels.activations import activated, finish
 from pydarknet.runtime.cpu.kernels.arguments import Epilogue, Map, Quantization, Window
@@ -144,14 +145,15 @@ def repeat(worker: Worker, x: Map, times: int, out: Map) -> None:
                 (target + c).store((source + c).load(lanes))
 
 
+def _inside(place: Index, length: Index, window: Window, padding: int) -> tuple[Index, Index]:
+    """Along one axis, the start and stop of the part of a window that lies inside the map."""
+    start = place * window.stride - padding
+    return maximum(start, 0), minimum(start + window.size, length)
+
+
 @Kernel
 def max_pool(worker: Worker, x: Map, window: Window, padding: int, out: Map) -> None:
     """Max pooling in two passes: down each column into a row of scratch, then along that row."""
-    size, stride = window
-
-    def inside(place: Index, length: Index) -> tuple[Index, Index]:
-        start = place * stride - padding
-        return maximum(start, 0), minimum(start + size, length)
 
     def pool(source: Pointer, step: Index, places: tuple[Index, Index], target: Pointer) -> None:
         start, stop = places
@@ -168,7 +170,44 @@ def max_pool(worker: Worker, x: Map, window: Window, padding: int, out: Map) -> 
         for column in loop(x.width):
             source = x.at(x.pixel(image, 0, column))
             target = worker.scratch + column * x.channels
-            pool(source, x.width * x.pitch, inside(y, x.height), target)
+            pool(source, x.width * x.pitch, _inside(y, x.height, window, padding), target)
         for column in loop(out.width):
             target = out.at(line * out.width + column)
-            pool(worker.scratch, x.channels, inside(column, x.width), target)
+            pool(worker.scratch, x.channels, _inside(column, x.width, window, padding), target)
+
+
+@Kernel
+def max_pool_gradient(
+    worker: Worker, x: Map, window: Window, padding: int, maxima: Map, gradient: Map, out: Map
+) -> None:
+    """Give each window's gradient to the first of its pixels that holds the maximum."""
+    size, stride = window
+
+    def route(
+        line: Index, c: Index, channels: int, write: Callable[[Pointer, Floats], None]
+    ) -> None:
+        image, y = divmod(line, maxima.height)
+        for across in loop(maxima.width):
+            pixel = line * maxima.width + across
+            for first, lanes in spans(channels, LANES):
+                best = (maxima.at(pixel) + c + first).load(lanes)
+                left = Variable((gradient.at(pixel) + c + first).load(lanes))
+                for row in loop(*_inside(y, x.height, window, padding)):
+                    for column in loop(*_inside(across, x.width, window, padding)):
+                        place = x.pixel(image, row, column)
+                        is_best = (x.at(place) + c + first).load(lanes) >= best
+                        write(out.at(place) + c + first, select(is_best, left.value, 0))
+                        left.value = select(~is_best, left.value, 0)
+
+    if size == stride:
+        for line in worker.share(maxima.images * maxima.height):
+            route(line, 0, x.channels, Pointer.store)
+        return
+    # Windows overlap, so a thread takes whole planes.
+    lanes = math.gcd(x.channels, LANES)
+    for plane in worker.share(x.images * (x.channels // lanes)):
+        image, part = divmod(plane, x.channels // lanes)
+        for pixel in loop(x.pixel(image, 0), x.pixel(image + 1, 0)):
+            (out.at(pixel) + part * lanes).store(Floats.zeros(lanes))
+        for line in loop(image * maxima.height, (image + 1) * maxima.height):
+            route(line, part * lanes, lanes, Pointer.add)

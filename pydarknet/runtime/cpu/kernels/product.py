@@ -62,26 +62,27 @@ def _register(filters: int, operand: torch.dtype) -> int:
 
 
 class Accumulators:
-    """The sums of `filters.rows` rows by `width` filters, kept in registers.
+    """The sums of `rows` rows by `width` filters, kept in registers.
 
     Operands are read in words of four bytes: one float32, two bfloat16 or four int8.
     """
 
-    def __init__(self, filters: Filters, width: int, bias: Pointer | None = None) -> None:
-        self._span = filters.span
+    def __init__(
+        self, rows: int, width: int, operand: torch.dtype, bias: Pointer | None = None
+    ) -> None:
         self._widths = {c: min(LANES, width - c) for c in range(0, width, LANES)}
-        self._operand = filters.weights.dtype
+        self._operand = operand
         self._lanes = {c: _register(n, self._operand) for c, n in self._widths.items()}
         starts = {
             c: (bias + c).load(lanes) if bias else Floats.zeros(lanes)
             for c, lanes in self._lanes.items()
         }
-        self._totals = [
-            {c: Variable(start) for c, start in starts.items()} for _ in range(filters.rows)
-        ]
+        self._totals = [{c: Variable(start) for c, start in starts.items()} for _ in range(rows)]
 
-    def add(self, rows: Rows, panel: Pointer, depth: int, upcoming: Stream | None = None) -> None:
-        """Accumulate the product of `depth` words of each row with a panel of weights."""
+    def add(
+        self, rows: Rows, panel: Pointer, span: int, depth: int, upcoming: Stream | None = None
+    ) -> None:
+        """Accumulate the product of `depth` words of each row with a panel of `span` filters."""
         words = [row.view(torch.float32) for row in rows.starts]
         panel = panel.view(torch.float32)
         for first, length in spans(depth, CACHE_LINE // 4 if rows.ahead else depth):
@@ -90,9 +91,10 @@ class Accumulators:
                 at = first + step
                 if upcoming:
                     (upcoming.start + at * upcoming.pace).prefetch()
-                self._step([row + at for row in words], panel + at * self._span)
+                self.step([row + at for row in words], panel + at * span)
 
-    def _step(self, words: Sequence[Pointer], line: Pointer) -> None:
+    def step(self, words: Sequence[Pointer], line: Pointer) -> None:
+        """Accumulate the outer product of one word for each row with a line of words."""
         weights = {c: (line + c).load(lanes) for c, lanes in self._lanes.items()}
         for word, totals in zip(words, self._totals, strict=True):
             value = word.load(1)

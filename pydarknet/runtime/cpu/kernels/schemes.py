@@ -6,6 +6,15 @@ from typing import NamedTuple
 import numpy as np
 
 
+class Transform(NamedTuple):
+    """A matrix to apply along both axes of each tile of a map, and where those tiles lie."""
+
+    matrix: np.ndarray
+    length: int
+    """Pixels from one tile to the next."""
+    padding: int
+
+
 class Scheme(NamedTuple):
     """Winograd's matrices, which along one axis give `outputs @ ((kernel @ g) * (inputs @ d))`.
 
@@ -32,6 +41,21 @@ class Scheme(NamedTuple):
     def tile(self) -> int:
         """The side of an output tile, in pixels."""
         return len(self.outputs)
+
+    @property
+    def kernel_by_input(self) -> np.ndarray:
+        """The row of `kernel` that each input is multiplied by."""
+        return self.kernel[np.minimum(range(self.side), len(self.kernel) - 1)]
+
+    @property
+    def of_inputs(self) -> Transform:
+        """The transform of the input's tiles."""
+        return Transform(self.inputs, self.tile * self.stride, padding=1)
+
+    @property
+    def of_gradients(self) -> Transform:
+        """The transform from the gradient of the output to that of the products."""
+        return Transform(self.outputs.T, self.tile, padding=0)
 
 
 def _cook_toom(points: Sequence[float], taps: int = 3) -> Scheme:

@@ -6,8 +6,10 @@ from typing import NamedTuple
 from pydarknet.runtime.cpu.kernels.activations import finish
 from pydarknet.runtime.cpu.kernels.arguments import Epilogue, Filters, Map, Window
 from pydarknet.runtime.cpu.kernels.direct import convolve_pixels, in_place
-from pydarknet.runtime.cpu.kernels.kernel import Dynamic, Kernel
+from pydarknet.runtime.cpu.kernels.kernel import Buffer, Dynamic, Kernel
 from pydarknet.runtime.cpu.kernels.maps import clear, fill_row
+from pydarknet.runtime.cpu.kernels.sums import PartialSums
+from pydarknet.runtime.cpu.kernels.target import LANES, REGISTERS
 from pydarknet.runtime.cpu.kernels.tracing import (
     Index,
     Variable,
@@ -18,7 +20,7 @@ from pydarknet.runtime.cpu.kernels.tracing import (
     spans,
     when,
 )
-from pydarknet.runtime.cpu.kernels.vectors import Pointer
+from pydarknet.runtime.cpu.kernels.vectors import Floats, Pointer
 from pydarknet.runtime.cpu.kernels.worker import Worker
 
 
@@ -31,25 +33,26 @@ class Ring(NamedTuple):
 
 
 def _output_rows(
-    worker: Worker,
+    lines: Iterator[Index],
+    slots: Pointer,
     window: Window,
     ring: Ring,
     out: Map,
     fill: Callable[[Index, Index, Pointer], None],
 ) -> Iterator[tuple[Index, Index]]:
-    """Loop over a worker's output rows, calling `fill` for the input rows that the ring lacks.
+    """Loop over some output rows, calling `fill` for the input rows that the ring lacks.
 
     Yields each row's first pixel, and the padded input row at the top of its windows.
     """
     size, stride = window
     following = Variable(as_int(0))  # The row that can use what the ring holds.
-    for line in worker.share(out.images * out.height):
+    for line in lines:
         image, y = divmod(line, out.height)
         top = y * stride
         kept = select(following.value.compare("==", line) & (y > 0), max(size - stride, 0), 0)
         following.value = as_int(line + 1)
         for row in loop(top + kept, top + size):
-            fill(image, row - size // 2, worker.scratch + row % size * ring.slot)
+            fill(image, row - size // 2, slots + row % size * ring.slot)
         yield line * out.width, top
 
 
@@ -90,8 +93,72 @@ def depthwise(
     def fill(image: Index, row: Index, slot: Pointer) -> None:
         fill_row(x, image, row, window.size // 2, slot, pitch=ring.pitch)
 
-    for pixel, top in _output_rows(worker, window, ring, epilogue.out, fill):
+    lines = worker.share(epilogue.out.images * epilogue.out.height)
+    for pixel, top in _output_rows(lines, worker.scratch, window, ring, epilogue.out, fill):
         _filter_row(worker.scratch, ring, top, window, filters, epilogue, pixel)
+
+
+def _correlate_row(
+    slots: Pointer, ring: Ring, top: Index, size: int, x: Map, at: Index, sums: Pointer
+) -> None:
+    """For each tap and channel, add the products of a row of `x` with the ring to `sums`."""
+    for c, lanes in spans(x.channels, LANES):
+        for first, count in spans(size, max((REGISTERS - 4) // size, 1)):
+            lines = [slots + (top + first + i) % size * ring.slot + c for i in range(count)]
+            taps = [line + j * ring.pitch for line in lines for j in range(size)]
+            totals = [Variable(Floats.zeros(lanes)) for _ in taps]
+            for column in loop(x.width):
+                source = x.at(at + column) + c
+                (source + x.width * x.pitch).prefetch()
+                value = source.load(lanes)
+                for tap, total in zip(taps, totals, strict=True):
+                    total.value += value * (tap + column * ring.pitch).load(lanes)
+            for n, total in enumerate(totals):
+                (sums + (first * size + n) * x.channels + c).add(total.value)
+
+
+@Kernel
+def depthwise_gradients(
+    worker: Worker,
+    x: Map,
+    gradient: Map,
+    window: Window,
+    flipped: Filters,
+    ring: Ring,
+    epilogue: Epilogue,
+    sums: PartialSums,
+) -> None:
+    """A depthwise layer's backward pass: the gradients of `x`, and of the flipped taps.
+
+    With zeros put between its pixels, the output's gradient is convolved as if at stride 1.
+    """
+    size, stride = window
+    unstrided = Window(size, 1)
+
+    def fill(image: Index, row: Index, slot: Pointer) -> None:
+        if stride == 1:
+            fill_row(gradient, image, row, size // 2, slot, pitch=ring.pitch)
+            return
+        clear(slot, ring.slot)
+        with when((row >= 0) & (row % stride < 1)):
+            first = slot + size // 2 * ring.pitch
+            fill_row(gradient, image, row // stride, 0, first, pitch=stride * ring.pitch)
+
+    for start, stop, totals in sums.parts_of(worker, x.images * x.height):
+        for pixel, top in _output_rows(loop(start, stop), worker.scratch, unstrided, ring, x, fill):
+            _filter_row(worker.scratch, ring, top, unstrided, flipped, epilogue, pixel)
+            _correlate_row(worker.scratch, ring, top, size, x, pixel, totals)
+
+
+@Kernel
+def by_channel(
+    worker: Worker, by_tap: Buffer, channels: Dynamic, taps: Dynamic, out: Buffer
+) -> None:
+    """Reorder the gradient of the flipped taps as torch has a depthwise layer's weights."""
+    for _ in worker.share(1):
+        for c in loop(channels):
+            for tap in loop(taps):
+                (out + c * taps + tap).store((by_tap + (taps - 1 - tap) * channels + c).load(1))
 
 
 @Kernel
@@ -135,7 +202,8 @@ def inverted_residual(
             clear(slot, ring.slot)
 
     clear(worker.scratch, window.size * ring.slot)
-    for pixel, top in _output_rows(worker, window, ring, epilogue.out, fill):
+    lines = worker.share(epilogue.out.images * epilogue.out.height)
+    for pixel, top in _output_rows(lines, worker.scratch, window, ring, epilogue.out, fill):
         filtered = as_row(wide_row.view(project.weights.dtype), pixel)
         _filter_row(worker.scratch, ring, top, window, spatial, Epilogue(filtered), pixel)
         convolve_pixels(

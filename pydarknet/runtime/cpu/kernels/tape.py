@@ -49,8 +49,8 @@ class Arenas:
 class Tape:
     """Replays a function of dense maps that does nothing but make maps and views, and call kernels.
 
-    Each kernel's `Buffer` arguments get places in one arena, and its `Constants` must outlive the
-    tape. Threads may share it.
+    What any kernel takes as a `Buffer` gets a place in one arena, and other `Constants` must
+    outlive the tape. Threads may share it.
     """
 
     def __init__(
@@ -58,11 +58,18 @@ class Tape:
     ) -> None:
         with recording() as jobs:
             results = function(*sources)
+        movable = {_base(x) for job in jobs for x in job.buffers}
         uses = [
-            (step, place, x) for step, job in enumerate(jobs) for place, x in job.buffers.items()
+            (step, place, x)
+            for step, job in enumerate(jobs)
+            for place, x in enumerate(job.arguments)
+            if isinstance(x, Tensor) and _base(x) in movable
         ]
         outer = {_base(x): x for x in [*sources, *results]}
-        homes = {base: (origin, 0) for origin, base in enumerate(outer, _ARENA + 1)}
+        homes = {
+            base: (origin, base - x.data_ptr() if origin <= _ARENA + len(sources) else 0)
+            for origin, (base, x) in enumerate(outer.items(), _ARENA + 1)
+        }
         lifetimes: dict[int, _Lifetime] = {}
         for step, _, x in uses:
             base = _base(x)

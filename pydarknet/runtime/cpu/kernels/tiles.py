@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -12,7 +12,7 @@ from pydarknet.runtime.cpu.kernels.activations import finish
 from pydarknet.runtime.cpu.kernels.arguments import Epilogue, Filters, Map
 from pydarknet.runtime.cpu.kernels.kernel import Buffer, Dynamic
 from pydarknet.runtime.cpu.kernels.maps import clear
-from pydarknet.runtime.cpu.kernels.schemes import SCHEMES, Scheme
+from pydarknet.runtime.cpu.kernels.schemes import SCHEMES, Scheme, Transform
 from pydarknet.runtime.cpu.kernels.target import LANES
 from pydarknet.runtime.cpu.kernels.tracing import (
     Index,
@@ -57,7 +57,7 @@ def prepare(scratch: Pointer) -> None:
     clear(scratch, _CHUNK)
 
 
-def _transformed(matrix: np.ndarray, vectors: Sequence[Floats]) -> list[Floats]:
+def transformed(matrix: np.ndarray, vectors: Sequence[Floats]) -> list[Floats]:
     """Multiply a list of vectors by a constant matrix.
 
     Opposite points have rows that differ only in every other sign, so the even and the odd columns
@@ -83,9 +83,17 @@ def _transformed(matrix: np.ndarray, vectors: Sequence[Floats]) -> list[Floats]:
     return results
 
 
+def square_transformed(matrix: np.ndarray, square: Sequence[Floats]) -> Iterator[Floats]:
+    """Multiply a square of vectors by a constant matrix on both sides. Both go row by row."""
+    side = matrix.shape[1]
+    columns = [transformed(matrix, square[j::side]) for j in range(side)]
+    for row in zip(*columns, strict=True):
+        yield from transformed(matrix, row)
+
+
 def _along(matrix: np.ndarray, source: Pointer, step: Index, out: Pointer, out_step: Index) -> None:
     vectors = [(source + n * step).load(LANES) for n in range(matrix.shape[1])]
-    for n, result in enumerate(_transformed(matrix, vectors)):
+    for n, result in enumerate(transformed(matrix, vectors)):
         (out + n * out_step).store(result)
 
 
@@ -97,36 +105,40 @@ def _corner(number: Index, x: Map, length: int) -> tuple[Index, Index, Index]:
 
 
 def tile_in(
-    x: Map, scheme: Scheme, number: Index, tiles: Tiles, slot: Index, scratch: Pointer
+    x: Map, transform: Transform, number: Index, tiles: Tiles, slot: Index, scratch: Pointer
 ) -> None:
-    """Winograd's input transform of one tile, by columns and then rows. It prefetches the next."""
-    side = scheme.side
+    """Transform one tile of a map, by columns and then rows. It prefetches the next.
+
+    A tile past the last is zeros.
+    """
+    matrix, length, padding = transform
+    points, side = matrix.shape
     chunk = math.gcd(x.channels, _CHUNK)
     zeros = scratch.view(x.buffer.dtype)
     patch = scratch + _CHUNK
-    length = scheme.tile * scheme.stride
     image, top, left = _corner(number, x, length)
+    width = select(image < x.images, x.width, 0)
     for first in loop(0, x.channels, chunk):
         for j in loop(side):
-            column = left + j - 1
-            height = select((column >= 0) & (column < x.width), x.height, 0)
+            column = left + j - padding
+            height = select((column >= 0) & (column < width), x.height, 0)
             pixels = []
             for i in range(side):
-                row = top + (i - 1)
+                row = top + (i - padding)
                 pixel = x.at(x.pixel(image, row, column)) + first
                 pixels.append(pixel.only_if((row >= 0) & (row < height), zeros))
             for c in loop(0, chunk, LANES):
                 for pixel in pixels:
                     (pixel + c + length * x.pitch).prefetch()
                 vectors = [(pixel + c).load(LANES) for pixel in pixels]
-                for i, result in enumerate(_transformed(scheme.inputs, vectors)):
+                for i, result in enumerate(transformed(matrix, vectors)):
                     (patch + j * chunk + c + i * side * chunk).store(result)
-        for line in loop(side):
-            out = tiles.at(line * side, slot) + first
+        for line in loop(points):
+            out = tiles.at(line * points, slot) + first
             for c in loop(0, chunk, LANES):
                 source = patch + line * side * chunk + c
-                _along(scheme.inputs, source, chunk, out + c, tiles.point_step)
-                for n in range(side):
+                _along(matrix, source, chunk, out + c, tiles.point_step)
+                for n in range(points):
                     (out + c + tiles.step + n * tiles.point_step).prefetch()
 
 
@@ -157,7 +169,7 @@ def tile_out(
 
     def pixels_of(line: Pointer) -> list[Floats]:
         vectors = [(line + j * chunk).load(LANES) for j in range(points)]
-        return _transformed(scheme.outputs, vectors)
+        return transformed(scheme.outputs, vectors)
 
     for first in loop(0, products.step, chunk):
         for j in loop(points):

@@ -80,6 +80,7 @@ class Int(Value):
     __rshift__ = operator("lshr")
     __and__ = __rand__ = operator("and_")
     __or__ = __ror__ = operator("or_")
+    __xor__ = operator("xor")
 
     def compare(self, symbol: str, other: Value | float) -> Int:
         return Int(builder().icmp_signed(symbol, self.code, self.like(other)))
@@ -89,6 +90,12 @@ class Int(Value):
 
     def __invert__(self) -> Int:
         return Int(builder().not_(self.code))
+
+    def in_lanes(self, lanes: int) -> Int:
+        """A vector with this integer's lowest 32 bits in every lane."""
+        item = ir.IntType(32)
+        one = builder().bitcast(builder().trunc(self.code, item), ir.VectorType(item, 1))
+        return Int(builder().shuffle_vector(one, one, ir.VectorType(item, lanes)([0] * lanes)))
 
 
 Index = int | Int

@@ -1,8 +1,8 @@
 """Float vectors and typed pointers for kernels. No index is checked against any bound."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from llvmlite import ir
@@ -69,11 +69,16 @@ class Floats(Value):
         """The lesser of two values, lane by lane."""
         return select(self < ceiling, self, ceiling)
 
-    def pick(self, lanes: Iterable[int]) -> "Floats":
-        """Shuffle: a vector of the chosen lanes, in the given order."""
+    def sqrt(self) -> "Floats":
+        """The square root, lane by lane."""
+        return Floats(intrinsic(f"llvm.sqrt.v{self.lanes}f32", self.code.type, self.code))
+
+    def pick(self, lanes: Iterable[int], following: "Floats | None" = None) -> "Floats":
+        """Shuffle: a vector of the chosen lanes, in the given order, of this and a second one."""
         numbers = list(lanes)
         mask = ir.VectorType(_INT32, len(numbers))(numbers)
-        return Floats(builder().shuffle_vector(self.code, self.code, mask))
+        second = self if following is None else following
+        return Floats(builder().shuffle_vector(self.code, second.code, mask))
 
     def bits(self) -> Int:
         """Reinterpret the floats' bits as int32 lanes."""
@@ -99,6 +104,16 @@ class Floats(Value):
         total = self.bits() if operand == torch.uint8 else self
         result = intrinsic(name, total.code.type, total.code, x.bits().code, weights.bits().code)
         return Floats.from_bits(Int(result))
+
+
+def transposed(rows: Sequence[Floats]) -> Sequence[Floats]:
+    """The columns of a square of vectors, by interleaving its two halves again and again."""
+    half = len(rows) // 2
+    zipped = [lane + offset for lane in range(2 * half) for offset in (0, 2 * half)]
+    ends = zipped[: 2 * half], zipped[2 * half :]
+    for _ in range(half.bit_length()):
+        rows = [rows[n].pick(end, rows[n + half]) for n in range(half) for end in ends]
+    return rows
 
 
 @contextmanager
@@ -151,7 +166,7 @@ class Pointer:
 
     def __add__(self, items: Index) -> "Pointer":
         code = builder().gep(self.code, [as_int(items).code], source_etype=self._item)
-        return Pointer(code, self.dtype)
+        return replace(self, code=code)
 
     def view(self, dtype: torch.dtype) -> "Pointer":
         """The same address, as a pointer to another dtype."""
@@ -196,11 +211,32 @@ class Pointer:
             rounded = x.at_least(0).at_most(255) + ROUNDER
             items = builder().trunc(rounded.bits().code, kind)
         elif self.dtype == torch.bfloat16:
-            upper_half = (x.bits() + 0x8000) >> 16
-            items = builder().trunc(upper_half.code, kind)
+            items = builder().trunc(_bfloat16_bits(x).code, kind)
         builder().store(items, self.code, align=1)
+
+    def add(self, x: Floats) -> None:
+        """Add a vector to the items that are here."""
+        self.store(self.load(x.lanes) + x)
 
     def prefetch(self) -> None:
         """Prefetch this address into the L2 cache. An invalid address does no harm."""
         for_reading, into_level_2, data = map(_INT32, (0, 2, 1))
         intrinsic("llvm.prefetch.p0", ir.VoidType(), self.code, for_reading, into_level_2, data)
+
+
+class PairPointer(Pointer):
+    """A pointer to words of two bfloat16, for dot products. Two stores in a row fill a word."""
+
+    def store(self, x: Floats) -> None:
+        earlier = self.load(x.lanes).bits() >> 16
+        super().store(Floats.from_bits(earlier | (_bfloat16_bits(x) << 16)))
+
+
+def words_at(buffer: Pointer, operand: torch.dtype) -> Pointer:
+    """A pointer that fills a buffer with words of operands, each from one store or from two."""
+    kind = PairPointer if operand == torch.bfloat16 else Pointer
+    return kind(buffer.code, torch.float32)
+
+
+def _bfloat16_bits(x: Floats) -> Int:
+    return (x.bits() + 0x8000) >> 16
