@@ -283,8 +283,11 @@ def test_an_image_does_not_borrow_another_splits_namesake():
         ("a.csv", HEADER.encode("utf-16"), "UTF-16"),
         ("_classes.csv", "filename, a, b\na.jpg, 1, 1", r"csv:2: a.jpg has several classes: a, b"),
         ("_classes.csv", "filename, a, b\na.jpg, 1, 0\nb.jpg, 2, 0", "csv:3: .* 0 or 1"),
+        ("_classes.csv", "filename, a, b, remarks\na.jpg, 1, 0, ok", "csv:2: .* 0 or 1"),
+        ("_classes.csv", "Pets\nfilename, a, b\na.jpg, 1, 0", "first row that names filename"),
+        ("a.csv", HEADER + "a.jpg,480,320,cat\0,1,2,30,40", "NUL"),
     ],
-    ids=range(19),
+    ids=range(22),
 )
 def test_what_is_refused(name, text, message):
     pictures("set/a.jpg")
@@ -296,7 +299,7 @@ def test_what_is_refused(name, text, message):
 def test_a_table_of_classes_trains_a_classifier_only(cli):
     pictures("set/train/a.jpg", "set/train/b.jpg", "set/train/none.jpg", "set/valid/c.jpg")
     put("set/train/_classes.csv", "filename, cat, dog\na.jpg, 1, 0\nb.jpg, 0, 1\nnone.jpg, 0, 0")
-    put("set/valid/_classes.csv", "filename, dog, cat\nc.jpg, 1, 0")
+    put("set/valid/_classes.csv", "dog, filename, cat\n1, c.jpg, 0")
     assert samples_of("set", "valid", classifier=True)[0].labels[0, 0] == 1
     survey = json.loads(cli("check", "set", "--json", "-").out)
     assert any("without a class" in note and "csv:4" in note for note in survey["notes"])

@@ -55,6 +55,8 @@ def read_csv(path: Path) -> Iterator[tuple[int, list[str]]]:
     semicolons or tabs, and add empty columns.
     """
     text = files.read_text(path)
+    if "\0" in text:
+        raise DarknetError(f"{path} is not CSV: it holds NUL characters.")
     first_line = next(iter(text.lstrip()[:1000].splitlines()), "")
     delimiter = max(",;\t", key=first_line.strip().count)
     rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)

@@ -21,7 +21,6 @@ _SIGNATURES = {
         rb"\A.*region_shape_attributes": "VIA CSV",
         rb"(?i)(?<![a-z])x[_ -]?min(?![a-z])": TENSORFLOW_CSV,
         rb"(?is)\A\W*filename.*" + _IMAGE + _ZEROS_AND_ONES: CLASS_TABLE,
-        rb"(?i)\A\W*filename,[^\r\n]{4000}": CLASS_TABLE,  # So many classes hide the first row.
         _IMAGE + rb'"?(,' + _NUMBER + rb"){4}": "RetinaNet CSV",
     },
     ".json": {
@@ -56,6 +55,9 @@ def format_of(path: Path) -> str | None:
     signatures = _SIGNATURES.get(path.suffix.lower(), {})
     # Without its zeros, UTF-16 is recognised too, and its reader can say what is wrong.
     start = files.first_bytes(path).replace(b"\0", b"") if signatures else b""
+    # Roboflow's exports of masks have a file of this name too, without that column.
+    if path.name == "_classes.csv" and b"filename" in start.lower():
+        return CLASS_TABLE
     return next((name for each, name in signatures.items() if re.search(each, start)), None)
 
 

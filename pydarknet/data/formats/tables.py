@@ -91,14 +91,18 @@ class ClassTable(FileOfImages):
     def _read(self, path: Path) -> list[Annotation]:
         rows = parsing.read_csv(path)
         _, header = next(rows, (1, []))
-        names = list(map(parsing.class_name, header[1:]))
+        headings = [cell.lower() for cell in header]
+        if "filename" not in headings:
+            raise DarknetError(f"{path} needs a first row that names filename, and each class.")
+        column = headings.index("filename")
+        del header[column]
+        names = list(map(parsing.class_name, header))
         if not (all(names) and len(set(names)) == len(names) > 1):
-            raise DarknetError(
-                f"{path} must start with filename, and two or more distinct classes."
-            )
+            raise DarknetError(f"{path} needs two or more classes, each with a name of its own.")
         self._declared |= dict.fromkeys(names)
         annotations = []
-        for line, (image_name, *cells) in rows:
+        for line, cells in rows:
+            image_name = cells.pop(column)
             flags = list(map(parsing.number, cells))
             if not (image_name and all(flag in (0, 1) for flag in flags)):
                 raise DarknetError(f"{path}:{line}: a row needs a filename, and 0 or 1 per class.")
