@@ -38,12 +38,33 @@ class Verdict(NamedTuple):
     labels: np.ndarray
     predicted: np.ndarray
     """For each ground-truth box, the class that it was detected as, or `BACKGROUND` if missed."""
+    iou: float
+    """The IoU that a match had to exceed."""
 
     @property
     def is_unlabelled(self) -> np.ndarray:
         """A mask of the false detections that are far from any label: not duplicates or loose."""
         overlap, _ = _best_truth(self.found, self.labels, same_class=False)
         return (self.actual == BACKGROUND) & (overlap < _NEAR)
+
+    @property
+    def disputed(self) -> np.ndarray:
+        """For each detection, the class of the label that it contradicts, or `BACKGROUND`.
+
+        These are the confusions, and the objects that score higher as another class than as their
+        own. The latter count as found, since one box may pass the threshold as several classes.
+        """
+        class_ids = self.found.class_ids
+        is_right = self.actual == class_ids
+        disputed = np.where(is_right, BACKGROUND, self.actual)
+        if len(self.labels):
+            overlap, truth = _best_truth(self.found, self.labels, same_class=False)
+            labelled = self.labels[truth, 0].astype(int)
+            agrees = labelled == class_ids
+            strongest = _first_claims(truth, (overlap > self.iou) & (agrees | ~is_right))
+            rivals = strongest[~agrees[strongest]]
+            disputed[rivals] = labelled[rivals]
+        return disputed
 
     @property
     def counts(self) -> ImageCounts:
@@ -145,7 +166,7 @@ class MeanAveragePrecision:
         claims = _first_claims(covered, overlap > self.iou)
         actual[false[claims]] = labels[missed[covered[claims]], 0]
         predicted[missed[covered[claims]]] = found.class_ids[false[claims]]
-        return Verdict(found, actual, labels, predicted)
+        return Verdict(found, actual, labels, predicted, self.iou)
 
     def report(self) -> Report:
         """Compute AP per class, mAP, F1 and the counts, over all images added so far."""

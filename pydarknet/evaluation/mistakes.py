@@ -40,10 +40,17 @@ td, th { padding: 0.1em 1.2em 0.1em 0; text-align: left }
 
 
 class Suspect(NamedTuple):
-    """A confident detection where there is no label, which is often a label that is missing."""
+    """A detection that casts doubt on the labels: one may be missing, or of the wrong class."""
 
     file: str
     detection: Detection
+    label: str | None = None
+    """The class that the object is labelled as, if it has a label."""
+
+    def as_json(self) -> dict[str, object]:
+        """The entry for mistakes.json."""
+        label = {} if self.label is None else {"label": self.label}
+        return {"file": self.file, **self.detection._asdict(), **label}
 
 
 class Mistakes:
@@ -53,37 +60,46 @@ class Mistakes:
         self._folder = folder
         self._page = folder / "index.html"
         self._worst: list[Verdict] = []
-        self._suspects: list[Suspect] = []
+        self._unlabelled: list[Suspect] = []
+        self._confused: list[Suspect] = []
         replacing.check(self._page, _PAGE)
         replacing.check(folder / "mistakes.json", _FACTS)
         for path in self._earlier_pictures():
             replacing.check(path, saving.DRAWING)
 
     def add(self, verdict: Verdict) -> None:
-        """Record one image's errors, and its confident detections that have no label."""
+        """Record one image's errors, and the detections that cast doubt on its labels."""
         if _badness(verdict)[0]:
             self._worst.append(verdict)
             if len(self._worst) > 2 * _MOST_IMAGES:
                 self._keep_worst()
         found = verdict.found
         for detection in found[verdict.is_unlabelled & (found.scores > _CONFIDENT)]:
-            self._suspects.append(Suspect(str(found.source), detection))
+            self._unlabelled.append(Suspect(str(found.source), detection))
+        disputed = verdict.disputed
+        is_confused = disputed != BACKGROUND
+        for detection, class_id in zip(found[is_confused], disputed[is_confused], strict=True):
+            label = found.class_names[class_id]
+            self._confused.append(Suspect(str(found.source), detection, label))
 
     def write(self, report: Report) -> None:
         """Write the pictures, the page, and the same facts as JSON."""
         self._keep_worst()
-        self._suspects.sort(key=lambda suspect: -suspect.detection.score)
+        for suspects in (self._unlabelled, self._confused):
+            suspects.sort(key=lambda suspect: -suspect.detection.score)
         names = [f"mistake_{rank:02}.jpg" for rank in range(1, len(self._worst) + 1)]
         for name, verdict in zip(names, self._worst, strict=True):
             saving.save(self._folder / name, _picture(verdict))
         for path in self._earlier_pictures():
             if path.name not in names:
                 path.unlink()
-        page = _page(report, [verdict.counts for verdict in self._worst], names, self._suspects)
+        worst = [verdict.counts for verdict in self._worst]
+        page = _page(report, worst, names, self._unlabelled, self._confused)
         writing.write_bytes(self._page, page.encode("utf-8", "replace"), _PAGE)
         facts = {
             "images": [counts._asdict() for counts in report.per_image],
-            "confident_false": [{"file": file, **each._asdict()} for file, each in self._suspects],
+            "confident_false": [suspect.as_json() for suspect in self._unlabelled],
+            "confused": [suspect.as_json() for suspect in self._confused],
         }
         writing.write_json(self._folder / "mistakes.json", facts)
         log.info(f"The mistakes are in {self._page}")
@@ -150,7 +166,11 @@ def _panel(
 
 
 def _page(
-    report: Report, worst: list[ImageCounts], pictures: list[str], suspects: list[Suspect]
+    report: Report,
+    worst: list[ImageCounts],
+    pictures: list[str],
+    unlabelled: list[Suspect],
+    confused: list[Suspect],
 ) -> str:
     def chip(kind: str, count: int) -> str:
         blue, green, red = _COLOURS[kind]
@@ -170,7 +190,8 @@ def _page(
         "<p>A missed object has no detection. A false detection has no label of its own. "
         "A confused object was found as another class. Matches go by score, so these counts can "
         "differ a little from Darknet's TP and FP. "
-        'See also the <a href="#suspects">likely missing labels</a>.</p>',
+        'See also the <a href="#suspects">likely missing labels</a>, and the '
+        '<a href="#confused">confused classes</a>.</p>',
         f"<h2>The {len(worst)} worst images</h2>",
         "<p>The labels are on the left, and the detections on the right.</p>",
     ]
@@ -178,17 +199,28 @@ def _page(
         lines.append(f'<h3 id="image-{rank}">{rank}. {html.escape(counts.file)}</h3>')
         lines.append(f'<p>{chips([counts])}</p>\n<img src="{picture}" alt="" loading="lazy">')
 
+    ranks = {counts.file: rank for rank, counts in enumerate(worst, 1)}
     lines += [
         '<h2 id="suspects">Confident false boxes</h2>',
-        f"<p>{len(suspects):,} score above {_CONFIDENT:.0%} where nothing is labelled. Such boxes "
-        "are often labels that are missing. mistakes.json has them all.</p>",
-        "<table>\n<tr><th>Score<th>Class<th>Image<th>Left, top, right, bottom",
+        f"<p>{len(unlabelled):,} score above {_CONFIDENT:.0%} where nothing is labelled. Such "
+        "boxes are often labels that are missing. mistakes.json has them all.</p>",
+        *_table("<th>Class", unlabelled, ranks),
+        '<h2 id="confused">Confused classes</h2>',
+        f"<p>{len(confused):,} labelled objects score highest as another class. The most confident "
+        "are often labels of the wrong class. mistakes.json has them all.</p>",
+        *_table("<th>Found as<th>Labelled as", confused, ranks),
     ]
-    ranks = {counts.file: rank for rank, counts in enumerate(worst, 1)}
-    for file, (name, score, box, _) in suspects[:_MOST_SUSPECTS]:
+    return "\n".join([*lines, "</html>\n"])
+
+
+def _table(class_headings: str, suspects: list[Suspect], ranks: dict[str, int]) -> list[str]:
+    """The lines of an HTML table of the first suspects, which links to the pictures of `ranks`."""
+    lines = [f"<table>\n<tr><th>Score{class_headings}<th>Image<th>Left, top, right, bottom"]
+    for file, (name, score, box, _), label in suspects[:_MOST_SUSPECTS]:
+        classes = "".join(f"<td>{html.escape(each)}" for each in (name, label) if each is not None)
         image = html.escape(file)
         if file in ranks:
             image = f'<a href="#image-{ranks[file]}">{image}</a>'
         corners = ", ".join(f"{edge:.0f}" for edge in box)
-        lines.append(f"<tr><td>{score:.0%}<td>{html.escape(name)}<td>{image}<td>{corners}")
-    return "\n".join([*lines, "</table>\n</html>\n"])
+        lines.append(f"<tr><td>{score:.0%}{classes}<td>{image}<td>{corners}")
+    return [*lines, "</table>"]

@@ -1,5 +1,6 @@
 """`map` on other classes and on COCO's own files, and the mistakes that it shows."""
 
+import dataclasses
 import json
 import os
 from html.parser import HTMLParser
@@ -13,6 +14,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from pydarknet import DarknetError, evaluate
+from pydarknet.evaluation.mean_average_precision import MeanAveragePrecision
 
 
 def test_a_coco_model_on_people_only(shared, tiny):
@@ -125,6 +127,37 @@ def test_mistakes(mislabelled, cli):
         assert {
             kind for kind, ink in inks.items() if (abs(panel - ink).max(2) < 9).sum() > 900
         } == kinds
+
+
+def test_five_planted_swaps_lead_the_confused_classes(shapes_data, detector, monkeypatch):
+    """They are found whether or not their images are among the worst."""
+    monkeypatch.setattr("pydarknet.evaluation.mistakes._MOST_IMAGES", 1)
+    planted = set()
+    for image in sorted(Path("set/valid").glob("*.jpg"))[:5]:
+        labels = np.loadtxt(image.with_suffix(".txt"), ndmin=2)
+        nearest = abs(labels[:, 1:] - detector(image).relative[0]).sum(1).argmin()
+        own = int(labels[nearest, 0])
+        labels[nearest, 0] = swapped = (own + 1) % 3
+        np.savetxt(image.with_suffix(".txt"), labels)
+        planted.add((image.name, detector.names[own], detector.names[swapped]))
+    evaluate(shapes_data, detector, mistakes="look")
+    confused = json.loads(Path("look/mistakes.json").read_text())["confused"]
+    assert {(Path(x["file"]).name, x["name"], x["label"]) for x in confused[:5]} == planted
+    table = Page("look/index.html").text.split("Confused classes")[1]
+    for each in confused[:5]:
+        assert f"{each['score']:.0%}{each['name']}{each['label']}{each['file']}" in table
+
+
+@pytest.mark.parametrize(
+    ("class_ids", "labelled", "disputed"),
+    [([0, 1], [1], [1, -1]), ([0, 1], [0], [-1, -1]), ([0, 1], [1, 0], [-1, -1]), ([0], [], [-1])],
+    ids=["the rival is stronger", "it is weaker", "both are labelled", "neither is"],
+)
+def test_one_box_found_as_two_classes(class_ids, labelled, disputed, detector):
+    found = detector(SHAPES_PICTURE)[np.zeros(len(class_ids), int)]
+    found = dataclasses.replace(found, class_ids=np.array(class_ids))
+    labels = np.array([[x, *found.relative[0]] for x in labelled], np.float32).reshape(-1, 5)
+    assert MeanAveragePrecision(detector.names).add(found, labels).disputed.tolist() == disputed
 
 
 def test_mistakes_replace_only_their_own(mislabelled, cli):
