@@ -1,4 +1,4 @@
-"""The `map` and `valid` commands, which measure accuracy and write evaluation results."""
+"""The `map`, `compare` and `valid` commands, which measure models and write their results."""
 
 from __future__ import annotations
 
@@ -101,6 +101,41 @@ def _print(report: Report) -> None:
             name = key.replace("ap", "AP").replace("_", " ")
             figures.append(f"{name} {value:.2%}" if value >= 0 else f"{name} none")
         click.echo(f"COCO: {', '.join(figures)}.")
+
+
+@click.command()
+@click.argument("data")
+@click.argument("models", metavar="MODEL...", nargs=-1, required=True)
+@_split
+@click.option("--csv", metavar="FILE", help="The table, for a spreadsheet. - is standard output.")
+@options.letterbox
+@options.running
+@options.tiling
+def compare(
+    data: str, models: Sequence[str], tile: bool, tile_size: str | None, **settings: Any
+) -> None:
+    """Tabulate the accuracy on DATA, parameters, BFLOPs and time of several models.
+
+    Each MODEL is one word: a run's backup folder, a .pt or .onnx file, or a catalogue name.
+    """
+    from pydarknet.evaluation import comparison
+    from pydarknet.model.graph import format_size
+
+    rows = comparison.compare(data, models, tile=tile_size or tile, **settings)
+    if settings["csv"] == "-":
+        return
+    cells = [
+        [
+            row.model,
+            format_size(row.size),
+            *(f"{share:.2%}" for share in row.accuracy.values()),
+            "" if row.parameters is None else f"{row.parameters:,}",
+            "" if row.bflops is None else f"{row.bflops:.3f}",
+            f"{row.milliseconds:.2f}",
+        ]
+        for row in rows
+    ]
+    table(["<model", "size", *rows[0].accuracy, "parameters", "BFLOPs", "ms"], cells)
 
 
 @click.command()

@@ -80,7 +80,7 @@ def evaluate(
         group: torchrun's processes, if they share the images. Each must then make this call.
         options: Keyword arguments for `Detector`, if the model is not loaded yet.
     """
-    thresholds = Thresholds.parse(thresh, THRESH)
+    Thresholds.parse(thresh, THRESH)  # Refuses a bad value before the slow part.
     is_classifier = not _is_detector(model, weights)
     if is_classifier and (coco or results or plots or mistakes):
         raise DarknetError(
@@ -97,30 +97,20 @@ def evaluate(
     if coco:
         coco_metrics.require_pycocotools()
     gallery = None if mistakes is None else Mistakes(Path(mistakes))
-    predictor = _predictor(model, weights, is_classifier, options)
+    predictor = predictor_for(model, weights, is_classifier, options)
     with group.leader_first():
         dataset = open_split(reader, split, predictor)
-    class_map = ClassMap(dataset, predictor)
-    by_class = class_map.in_data_order(thresholds.of_each(predictor.names))
-    metric = MeanAveragePrecision(class_map.names, iou, points, thresholds.usual, by_class)
-    samples = dataset.samples
-
-    report: Report | ClassifierReport
-    if isinstance(predictor, Classifier):
-        report = rank_classes(predictor, samples, class_map.names, class_map.matches, group)
-    else:
-        assert isinstance(predictor, Detector)
-
-        def measured(own: Sequence[Sample]) -> Iterator[Detections]:
-            return progress.track(
-                detections(predictor, own, thresholds.lowest), "Measuring", len(own), group.leads
-            )
-
-        found = map(class_map, group.mapped(measured, samples))
-        server = CocoResults(dataset, samples, class_map.names)
-        report = _measure(found, samples, metric, server, results, coco, gallery)
-        report.thresholds = str(thresholds)
-        report.best_thresholds = _best_thresholds(report, class_map, predictor.names)
+    report = measure(
+        predictor,
+        dataset,
+        iou=iou,
+        points=points,
+        thresh=thresh,
+        coco=coco,
+        results=results,
+        gallery=gallery,
+        group=group,
+    )
     if json is not None:
         writing.write_json(json, report.as_json())
     if isinstance(report, Report):
@@ -130,6 +120,40 @@ def evaluate(
             from pydarknet.evaluation.plots import draw
 
             draw(report, Path(plots))
+    return report
+
+
+def measure(
+    predictor: Detector | Classifier,
+    dataset: Dataset,
+    *,
+    iou: float = 0.5,
+    points: int = 0,
+    thresh: Thresh = THRESH,
+    coco: bool = False,
+    results: files.PathLike | None = None,
+    gallery: Mistakes | None = None,
+    group: ProcessGroup = ALONE,
+) -> Report | ClassifierReport:
+    """Measure a loaded model on a data set that has been read. The options are `evaluate`'s."""
+    thresholds = Thresholds.parse(thresh, THRESH)
+    class_map = ClassMap(dataset, predictor)
+    by_class = class_map.in_data_order(thresholds.of_each(predictor.names))
+    metric = MeanAveragePrecision(class_map.names, iou, points, thresholds.usual, by_class)
+    samples = dataset.samples
+    if isinstance(predictor, Classifier):
+        return rank_classes(predictor, samples, class_map.names, class_map.matches, group)
+
+    def measured(own: Sequence[Sample]) -> Iterator[Detections]:
+        return progress.track(
+            detections(predictor, own, thresholds.lowest), "Measuring", len(own), group.leads
+        )
+
+    found = map(class_map, group.mapped(measured, samples))
+    server = CocoResults(dataset, samples, class_map.names)
+    report = _match_all(found, samples, metric, server, results, coco, gallery)
+    report.thresholds = str(thresholds)
+    report.best_thresholds = _best_thresholds(report, class_map, predictor.names)
     return report
 
 
@@ -144,7 +168,7 @@ def _best_thresholds(report: Report, class_map: ClassMap, model_names: Sequence[
     return str(Thresholds(report.thresh, by_class))
 
 
-def _measure(
+def _match_all(
     each_found: Iterator[Detections],
     samples: Sequence[Sample],
     metric: MeanAveragePrecision,
@@ -232,12 +256,13 @@ def _is_detector(model: Model | Predictor, weights: files.PathLike | None) -> bo
     return load_model(model, weights).info.is_detector
 
 
-def _predictor(
-    model: Model | Predictor,
+def predictor_for(
+    model: Model | Detector | Classifier,
     weights: files.PathLike | None,
     is_classifier: bool,
     options: DetectorKeywords,
-) -> Predictor:
+) -> Detector | Classifier:
+    """Load a model as a `Detector` or a `Classifier`, with the options that apply to its kind."""
     if isinstance(model, Predictor):
         if options or weights:
             kind = type(model).__name__

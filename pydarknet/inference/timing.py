@@ -1,9 +1,9 @@
-"""`benchmark`: where a detector's time goes on this machine."""
+"""Timing models on this machine: one in each precision for `benchmark`, or several in turns."""
 
 import logging
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,10 +20,12 @@ from pydarknet.model.weights import Weights
 from pydarknet.ops.resize import fit_for
 from pydarknet.runtime.devices import PRECISIONS, Device, choose_device, why_unavailable
 from pydarknet.runtime.onnx_runtime import OnnxModel
-from pydarknet.util import files
+from pydarknet.util import files, progress
 
 log = logging.getLogger(__name__)
 _WARM_UP_RUNS = 2
+_TURNS = 7
+_RUNS_PER_TURN = 3
 
 
 class Timing(NamedTuple):
@@ -57,6 +59,23 @@ def time_precisions(
         run = _in_stages if has_stages else _as_one
         times = [ms / batch for ms in _medians(run, predictor, images, runs)]
         yield Timing(name, times if has_stages else [], sum(times))
+
+
+def time_in_turns(
+    predictors: Sequence[Detector | Classifier], images: Sequence[files.PathLike]
+) -> list[float]:
+    """Each model's median milliseconds from an image in memory to its result.
+
+    The models take turns, so that all meet the same noise, and each round has another of the
+    images. A turn starts with untimed runs, since the others have pushed this model out of the
+    cache.
+    """
+    laps: list[list[float]] = [[] for _ in predictors]
+    for turn in progress.track(range(_TURNS), "Timing", _TURNS):
+        image = images[turn * len(images) // _TURNS]
+        for predictor, own in zip(predictors, laps, strict=True):
+            own += _medians(_as_one, predictor, [predictor.read(image)], _RUNS_PER_TURN)
+    return [float(statistics.median(own)) for own in laps]
 
 
 def _variants(
