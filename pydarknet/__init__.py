@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from pydarknet.data.training_set import TrainingSet as TrainingSet
     from pydarknet.data.writers.conversion import convert_dataset as convert_dataset
     from pydarknet.data.writers.prelabelling import save_dataset as save_dataset
+    from pydarknet.evaluation.comparison import Compared as Compared
+    from pydarknet.evaluation.comparison import compare as compare
     from pydarknet.evaluation.evaluate import evaluate as evaluate
     from pydarknet.evaluation.report import Report as Report
     from pydarknet.evaluation.top_k import ClassifierReport as ClassifierReport
@@ -45,6 +47,8 @@ _MODULES = {
     "evaluate": "evaluation.evaluate",
     "Report": "evaluation.report",
     "ClassifierReport": "evaluation.top_k",
+    "compare": "evaluation.comparison",
+    "Compared": "evaluation.comparison",
     "convert": "export.convert",
     "convert_dataset": "data.writers.conversion",
     "save_dataset": "data.writers.prelabelling",

@@ -34,6 +34,7 @@ _OUT_OF_MEMORY = re.compile("allocate memory|out of memory|not enough memory|bad
         running.benchmark,
         training.train,
         accuracy.map_,
+        accuracy.compare,
         accuracy.valid,
         datasets.check,
         datasets.anchors,

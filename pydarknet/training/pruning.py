@@ -1,9 +1,7 @@
 """`train --prune`: pruning the least important channels, and reporting the gain and the cost."""
 
 import logging
-import statistics
-import timeit
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
@@ -18,6 +16,7 @@ from pydarknet.data.training_set import Scenes
 from pydarknet.errors import DarknetError
 from pydarknet.inference.classifier import Classifier
 from pydarknet.inference.detector import Detector
+from pydarknet.inference.timing import time_in_turns
 from pydarknet.model.weights import Weights
 from pydarknet.network import Network
 from pydarknet.runtime.distributed import ProcessGroup
@@ -34,7 +33,6 @@ log = logging.getLogger(__name__)
 ROUNDS = 10
 """The number of pruning rounds. Channels are ranked anew in each, as those left gain importance."""
 IMAGES_PER_ROUND = 64
-_TURNS = 7
 _TOLERABLE_LOSS = 0.03
 
 
@@ -158,32 +156,20 @@ class PruningReport(NamedTuple):
 
 
 def compare(models: Sequence[Weights], plan: Plan, device: torch.device) -> PruningReport:
-    """Measure the FLOPs, size, latency and accuracy of the original and the pruned model.
-
-    They are timed in turns on one image, so that both meet the same noise.
-    """
+    """Measure the FLOPs, size, latency and accuracy of the original and the pruned model."""
     kind = Detector if models[0].graph.heads else Classifier
     predictors = [kind(weights, device=device) for weights in models]
-    pixels = predictors[0].read(plan.samples[0].path)
-    laps = [[_seconds(each, pixels) for each in predictors] for _ in range(_TURNS)]
+    times = time_in_turns(predictors, [sample.path for sample in plan.samples])
     figures = [
         Figures(
             flops=weights.graph.flops,
             bytes=20 + 4 * weights.graph.parameters,
-            milliseconds=1000 * statistics.median(seconds),
+            milliseconds=milliseconds,
             scores=validate(weights, plan.validation, device) if plan.validation else {},
         )
-        for weights, seconds in zip(models, zip(*laps, strict=True), strict=True)
+        for weights, milliseconds in zip(models, times, strict=True)
     ]
     report = PruningReport(*figures)
     if report.warning:
         log.warning(report.warning)
     return report
-
-
-def _seconds(predict: Callable[[np.ndarray], object], pixels: np.ndarray) -> float:
-    """Time one prediction, as the median of five runs.
-
-    The first may be slow, since the other model has just pushed this one out of the cache.
-    """
-    return statistics.median(timeit.repeat(lambda: predict(pixels), number=1, repeat=5))

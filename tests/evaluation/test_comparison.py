@@ -36,6 +36,16 @@ def test_each_row_has_its_own_models_figures(shapes_data, cli):
         assert list(map(float, list(line.values())[2:])) == pytest.approx(figures, abs=1e-3)
 
 
+def test_the_command_prints_the_table(shapes_data, cli):
+    report = evaluate(shapes_data, SHAPES, size="96x64")
+    header, row = cli("compare", shapes_data, SHAPES, "--size", "96x64").out.splitlines()
+    assert header.split() == "model size mAP50 mAP50-95 parameters BFLOPs ms".split()
+    assert row.split()[-6:-3] == ["96x64", f"{report.map_present:.2%}", f"{report.map50_95:.2%}"]
+    printed = cli("compare", shapes_data, SHAPES, "--size", "96x64", "--csv", "-").out
+    (line,) = csv.DictReader(printed.splitlines())
+    assert float(line["mAP50"]) == pytest.approx(report.map_present, abs=1e-6)
+
+
 def test_classifiers(classifier):
     for name in ("cat", "dog"):
         Path("pets/valid", name).mkdir(parents=True)
