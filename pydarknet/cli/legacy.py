@@ -245,6 +245,8 @@ def train(data: str, cfg: str, weights: str | None, gpus: list[int] | None, clea
     device = _device(gpus)
     if gpus and device and len(gpus) > 1:
         launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={len(gpus)}"]
+        imported = click.get_current_context().find_root().params["imports"]
+        arguments += [f"--import={path}" for path in imported]
         command = [sys.executable, *launcher, "-m", "pydarknet", "train", *arguments]
         visible = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, gpus))}
         raise click.exceptions.Exit(subprocess.call(command, env=os.environ | visible))

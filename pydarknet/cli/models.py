@@ -46,6 +46,8 @@ def info(cfg: str, weights: str | None, size: str | None, plot: Path | None) -> 
     click.echo(f"Its weights take {20 + 4 * graph.parameters:,} bytes, with a 20-byte header.")
     if graph.needs_pydarknet:
         click.echo("It needs pydarknet: it has sections or keys that C Darknet lacks.")
+    if graph.custom_sections:
+        click.echo(f"It needs --import, for {graph.custom_sections}.")
     if model:
         fit = "fits"
         if not model.is_whole:

@@ -35,8 +35,8 @@ class Scenes:
         self, samples: Sequence[Sample], graph: Graph, cache_bytes: int = 0, shared: bool = False
     ) -> None:
         self.samples = samples
-        self.graph = graph
-        self._softened: dict[float, Graph] = {1: graph}
+        self.graph = graph.for_augmentation()
+        self._softened: dict[float, Graph] = {1: self.graph}
         channels = graph.image.channels
         self._cache = ImageCache(
             samples, channels, graph.net.levels, graph.size, cache_bytes, shared

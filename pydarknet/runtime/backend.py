@@ -83,7 +83,7 @@ class Backend:
     def batch_size(self) -> int:
         """How many images to run at once: a power of two that leaves most free memory free."""
         room = devices.free_memory(self.device) // 4 // self.graph.activation_bytes
-        worthwhile = int(5e12) // max(self.graph.flops, 1)
+        worthwhile = int(5e12) // max(self.graph.builtin_flops, 1)
         most = min(room, worthwhile)
         return max((size for size in _BATCH_SIZES if size <= most), default=1)
 

@@ -91,10 +91,10 @@ class Engine:
         return ModuleGraph(blocks, sources, results).to(self.device).eval()
 
     def _module(self, layer: Layer, tensors: Tensors, dtype: torch.dtype) -> nn.Module:
-        if isinstance(layer, Convolutional):
+        if isinstance(layer, Convolutional) and not layer.is_custom:
             weight, bias = fold(layer, tensors)
             return self.backend.convolution(layer, weight, bias, dtype)
-        if layer.stored():
+        if layer.stored() or layer.is_custom:
             keys = (f"{layer.index}.{stored.name}" for stored in layer.stored())
             return InFloat32(Block(layer, {key: tensors[key].copy() for key in keys}))
         return self.backend.substitute(layer) or Block(layer, {})

@@ -1,4 +1,7 @@
-"""Rewires a graph for inference: drops identity layers, and fuses residual sums and pools."""
+"""Rewires a graph for inference: drops identity layers, and fuses residual sums and pools.
+
+Types must match exactly, since a user's subclass may compute something else.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -50,7 +53,7 @@ def _fuse_residuals(graph: Graph, sources: Wiring, results: list[int]) -> None:
     fused = {}
     for layer in filter(_is_plain_sum, graph.layers):
         earlier, later = sorted(sources[layer.index])
-        is_convolution = later >= 0 and isinstance(graph.layers[later], Convolutional)
+        is_convolution = later >= 0 and type(graph.layers[later]) is Convolutional
         if is_convolution and readers[later] == 1:
             sources[later].append(earlier)
             fused[layer.index] = later
@@ -61,7 +64,7 @@ def _pool_before_joining(graph: Graph, sources: Wiring, results: list[int]) -> N
     """Have a max pool that is a route's only reader pool the route's sources directly."""
     readers = count_readers(sources, results)
     for layer in graph.layers:
-        if isinstance(layer, MaxPool) and not layer.maxpool_depth:
+        if type(layer) is MaxPool and not layer.maxpool_depth:
             (route,) = sources[layer.index]
             if route >= 0 and _is_plain_join(graph.layers[route]) and readers[route] == 1:
                 sources[layer.index] = sources[route]
@@ -76,18 +79,18 @@ def _replace(replacements: dict[int, int], sources: Wiring, results: list[int]) 
 
 
 def _passes_through(layer: Layer) -> bool:
-    if isinstance(layer, Route):
+    if type(layer) is Route:
         return len(layer.sources) == 1 and layer.groups == 1
-    return isinstance(layer, Empty)
+    return isinstance(layer, Empty) and not layer.is_custom
 
 
 def _is_plain_join(layer: Layer) -> bool:
-    return isinstance(layer, Route) and layer.groups == 1
+    return type(layer) is Route and layer.groups == 1
 
 
 def _is_plain_sum(layer: Layer) -> bool:
     return (
-        isinstance(layer, Shortcut)
+        type(layer) is Shortcut
         and layer.activation == "linear"
         and layer.weights_type == "none"
         and layer.inputs == [layer.shape, layer.shape]

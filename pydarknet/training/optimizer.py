@@ -103,13 +103,14 @@ class Optimizer:
         """Load the optimiser's state from what `state` returned, to resume a run."""
 
         def placed(key: str, values: Tensor) -> Tensor:
-            is_count = values.ndim == 0
-            return values if is_count else torch.empty_like(self.parameters[key]).copy_(values)
+            return torch.empty_like(self.parameters[key]).copy_(values)
 
         for key, buffers in state["optimizer"].items():
             is_adams = "exp_avg" in buffers
             if is_adams == isinstance(self.torch_optimizer, torch.optim.Adam):
-                restored = {name: placed(key, values) for name, values in buffers.items()}
+                restored = {
+                    name: x if name == "step" else placed(key, x) for name, x in buffers.items()
+                }
                 self.torch_optimizer.state[self.parameters[key]] = restored
         self.average = {key: placed(key, values) for key, values in state["average"].items()}
         self._accumulated = {key: placed(key, values) for key, values in state["piles"].items()}

@@ -75,7 +75,7 @@ class TrainStep:
         self.optimizer = self.recipe.optimizer(network)
         _hasten_statistics(network, times=network.graph.net.subdivisions / len(self.slots))
         self._cmbn = cmbn.install(network) if len(self.slots) > 1 else []
-        self._has_dropout = any(isinstance(layer, Dropout) for layer in network.graph.layers)
+        self._may_draw = any(isinstance(x, Dropout) or x.is_custom for x in network.graph.layers)
         self.loss = self.recipe.loss(network, compile).to(device)
         self._extra_loss = extra_loss
         self.scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
@@ -128,7 +128,7 @@ class TrainStep:
                 threads.exactly(self._team.size),
                 self._team.timed(images.numel()) if images.is_cpu else nullcontext(),
                 seeded(images.device, self._seed, n, slots.start)
-                if self._has_dropout
+                if self._may_draw
                 else nullcontext(),
             ):
                 losses.append(self._mini_batch(images, truth))
@@ -236,6 +236,6 @@ def _has_unused_layers(network: Network) -> bool:
     """Whether a layer with tensors may get no gradient, though it is not frozen."""
     planned = {step.layer for step in network.plan(network.results)}
     return any(
-        layer.onlyforward or (layer.stored() and layer.index not in planned)
+        layer.onlyforward or (layer.stored() and (layer.is_custom or layer.index not in planned))
         for layer in network.graph.layers
     )

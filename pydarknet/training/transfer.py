@@ -39,7 +39,7 @@ class Start(NamedTuple):
 def carry_over(source: Weights | None, graph: Graph, names: Sequence[str], seed: int = 0) -> Start:
     """Initialise `graph` with the matching layers of `source`, and the other layers afresh."""
     tensors = initialized(Weights(graph), torch.Generator().manual_seed(seed)).tensors
-    heads = {head.index - 1: head for head in graph.heads}
+    heads = _heads_by_feeder(graph)
     for index, head in heads.items():
         _set_priors(tensors, index, head)
     if source is None:
@@ -71,7 +71,7 @@ def carry_over(source: Weights | None, graph: Graph, names: Sequence[str], seed:
             tensors.update(values)
             carried.add(index)
     new = [layer for layer in graph.layers if layer.stored() and layer.index not in carried]
-    _start_as_identity(tensors, graph, {layer.index for layer in new} - set(pairs))
+    _start_as_identity(tensors, graph, {x.index for x in new if not x.is_custom} - set(pairs))
     _report(source, graph, classes, len(carried), new)
     if started := start_from_neighbours(tensors, graph, carried):
         numbers = ", ".join(str(head.index) for head in started)
@@ -134,6 +134,11 @@ def counterparts(source: Graph, target: Graph) -> dict[int, int]:
     return pairs
 
 
+def _heads_by_feeder(graph: Graph) -> dict[int, Head]:
+    """Each head by the layer before it, unless that is a user's, whose tensors are not rows."""
+    return {x.index - 1: x for x in graph.heads if not graph.layers[x.index - 1].is_custom}
+
+
 def _class_layer(graph: Graph) -> int | None:
     """The index of a classifier's layer with one output per class, or None if there is none."""
     with suppress(DarknetError):
@@ -145,7 +150,7 @@ def _signatures(graph: Graph) -> dict[int, Hashable]:
     """A key for each layer with weights that its counterpart must share, at any input size."""
     joins = [layer for layer in graph.layers if isinstance(layer, Join)]
     inserted = inserted_layers(graph)
-    feeds_head = {_class_layer(graph), *(head.index - 1 for head in graph.heads)}
+    feeds_head = {_class_layer(graph), *_heads_by_feeder(graph)}
     signatures: dict[int, Hashable] = {}
     for layer in graph.layers:
         if not layer.stored():

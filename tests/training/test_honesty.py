@@ -170,6 +170,9 @@ def test_small_rates_are_plain_decimals(shapes_data):
 
 def test_parameters_that_would_not_be_saved_are_refused():
     class Gain(Layer, names="gain"):
+        def stored(self):
+            return []
+
         def parts(self):
             return {"factor": torch.nn.Parameter(torch.ones(1))}
 

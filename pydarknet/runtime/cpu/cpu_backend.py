@@ -125,7 +125,7 @@ class CpuBackend(Backend):
     def batch_size(self) -> int:
         """Images per pass. Two share the fetching of weights, and more save Python's time."""
         room = int(1e9) // self.graph.activation_bytes
-        worthwhile = max(int(4e9) // max(self.graph.flops, 1), 2)
+        worthwhile = max(int(4e9) // max(self.graph.builtin_flops, 1), 2)
         return max(min(room, worthwhile, 8), 1)
 
     def resize(self, images: Sequence[np.ndarray], fits: Sequence[Fit]) -> Tensor:
