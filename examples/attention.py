@@ -57,8 +57,8 @@ def main(iterations):
     pydarknet.train(data, pretrained, backup=baseline, **options)
     pydarknet.train(data, cfg, pretrained, backup=modified, extra_loss=small_logits, **options)
 
-    for run in (baseline, modified):
-        print(f"{run.name}: mAP50 {pydarknet.evaluate(data, run).map:.1%}")
+    for row in pydarknet.compare(data, [baseline, modified]):
+        print(f"{row.model}: mAP50 {row.report.map:.1%}, {row.bflops:.3f} BFLOPs")
     pydarknet.convert(modified, folder / "attention.onnx")
 
 

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from pydarknet.inference.detections import Detection as Detection
     from pydarknet.inference.detections import Detections as Detections
     from pydarknet.inference.detector import Detector as Detector
+    from pydarknet.media.diagram import plot_network as plot_network
     from pydarknet.model.layers import Layer as Layer
     from pydarknet.network import Network as Network
     from pydarknet.ops.decode import Decoder as Decoder
@@ -56,6 +57,7 @@ _MODULES = {
     "Loss": "training.loss",
     "Decoder": "ops.decode",
     "TrainingSet": "data.training_set",
+    "plot_network": "media.diagram",
     "Layer": "model.layers",
     "DarknetError": "errors",
 }

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +12,13 @@ from torch import Tensor, nn
 from pydarknet.errors import DarknetError
 from pydarknet.model import formats
 from pydarknet.model.graph import Graph, SizeLike
-from pydarknet.model.layers import Layer, Stored, custom
+from pydarknet.model.layers import Layer, custom
 from pydarknet.model.weights import Weights
 from pydarknet.util import files
 from pydarknet.util.replacing import ANYTHING
+from pydarknet.zoo.initialization import initialized
 from pydarknet.zoo.loading import Names, is_whole_model, load_weights
+from pydarknet.zoo.transfer import transferred
 
 
 class Block(nn.Module):
@@ -215,6 +215,7 @@ class Network(ModuleGraph):
         names: Names | None = None,
         size: SizeLike | None = None,
         partial: bool = False,
+        transfer: bool = False,
     ) -> Network:
         """Load a network, in eval mode.
 
@@ -224,7 +225,11 @@ class Network(ModuleGraph):
             names: The class names, or a file of them.
             size: The input size, in place of the cfg's.
             partial: Let the weights be a backbone. Later layers then start at random.
+            transfer: Carry over the layers of `weights` that have a counterpart in this cfg, as
+                `train` does. With `names`, the heads are adapted to those classes.
         """
+        if transfer:
+            return cls(transferred(model, weights, names, size)).eval()
         partial = partial or (weights is None and not is_whole_model(model))
         loaded = load_weights(model, weights, names=names, size=size, partial=partial)
         return cls(initialized(loaded)).eval()
@@ -262,28 +267,3 @@ def _share(owner: Any, sharer: Any) -> None:
     sharer.conv.weight = owner.conv.weight
     sharer.conv.bias = owner.conv.bias
     sharer.norm = owner.norm
-
-
-def initialized(weights: Weights, generator: torch.Generator | None = None) -> Weights:
-    """The weights with every missing tensor filled in, as Darknet or the layer's modules do it."""
-    tensors = {}
-    for layer in weights.graph.layers:
-        keyed = {f"{layer.index}.{stored.name}": stored for stored in layer.stored()}
-        if keyed.keys() <= weights.tensors.keys():
-            values = [weights.tensors[key] for key in keyed]
-        elif layer.follows_parts:
-            seed = int(torch.randint(1 << 62, (), generator=generator, device="cpu"))
-            values = list(custom.initial_values(layer, seed).values())
-        else:
-            values = [_initial(stored, generator) for stored in keyed.values()]
-        for key, initial in zip(keyed, values, strict=True):
-            tensors[key] = weights.tensors.get(key, initial)
-    return replace(weights, tensors=tensors)
-
-
-def _initial(stored: Stored, generator: torch.Generator | None) -> np.ndarray:
-    if stored.fill is not None:
-        return np.full(stored.shape, stored.fill, np.float32)
-    bound = math.sqrt(2 / math.prod(stored.shape[1:]))
-    values = torch.empty(stored.shape, dtype=torch.float32, device="cpu")
-    return values.uniform_(-bound, bound, generator=generator).numpy()

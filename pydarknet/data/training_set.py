@@ -10,13 +10,13 @@ from torch import Tensor
 
 from pydarknet.data.augment import Augmenter, Original, Scene
 from pydarknet.data.augment_classes import ClassAugmenter
-from pydarknet.data.class_matching import match_classes
 from pydarknet.data.dataset import Dataset
 from pydarknet.data.formats import reader_for
 from pydarknet.data.image_cache import ImageCache, Memory
 from pydarknet.data.mirroring import without_harmful_mirroring
 from pydarknet.data.samples import Sample
 from pydarknet.errors import DarknetError
+from pydarknet.model.class_matching import match_classes
 from pydarknet.model.editing import with_augmentation, with_levels
 from pydarknet.model.graph import Graph
 from pydarknet.model.layers import Size

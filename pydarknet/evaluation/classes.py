@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from pydarknet.data.class_matching import is_same_class, match_classes
 from pydarknet.data.dataset import Dataset
 from pydarknet.errors import DarknetError, first_few
 from pydarknet.inference.detections import Detections
 from pydarknet.inference.predictor import Predictor
+from pydarknet.model.class_matching import is_same_class, match_classes
 from pydarknet.model.weights import numbered_names
 
 log = logging.getLogger(__name__)

@@ -4,9 +4,7 @@ import codecs
 import logging
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
-
-from typing_extensions import Unpack
+from typing import NamedTuple, Unpack
 
 from pydarknet.data.dataset import Dataset
 from pydarknet.data.formats import reader_for
@@ -19,6 +17,7 @@ from pydarknet.evaluation.evaluate import (
     split_to_measure,
 )
 from pydarknet.evaluation.report import Report
+from pydarknet.evaluation.run_split import kept_groups
 from pydarknet.evaluation.top_k import ClassifierReport
 from pydarknet.inference.detector import DetectorKeywords
 from pydarknet.inference.predictor import Model, load_model
@@ -106,10 +105,11 @@ def compare(
 
     datasets: dict[object, Dataset] = {}
     reports = []
-    for label, predictor in zip(labels, predictors, strict=True):
-        reading = predictor.info.classes, predictor.levels  # All of a model that the data needs.
+    for model, label, predictor in zip(models, labels, predictors, strict=True):
+        keeps_groups = kept_groups(model, None)
+        reading = predictor.info.classes, predictor.levels, keeps_groups  # All that the data needs.
         if reading not in datasets:
-            datasets[reading] = open_split(reader, split, predictor)
+            datasets[reading] = open_split(reader, split, predictor, keeps_groups=keeps_groups)
         log.info(f"Measuring {label}")
         reports.append(measure(predictor, datasets[reading]))
     times = time_in_turns(predictors, [sample.path for sample in datasets[reading].samples])

@@ -4,9 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Literal
-
-from typing_extensions import Unpack
+from typing import Any, Literal, Unpack
 
 from pydarknet.data.dataset import Dataset, lack_of
 from pydarknet.data.formats import reader_for
@@ -19,6 +17,7 @@ from pydarknet.evaluation.classes import ClassMap
 from pydarknet.evaluation.mean_average_precision import MeanAveragePrecision
 from pydarknet.evaluation.mistakes import Mistakes
 from pydarknet.evaluation.report import Report
+from pydarknet.evaluation.run_split import kept_groups
 from pydarknet.evaluation.server_formats import CocoResults
 from pydarknet.evaluation.top_k import ClassifierReport, rank_classes
 from pydarknet.inference.classifier import Classifier
@@ -99,7 +98,7 @@ def evaluate(
     gallery = None if mistakes is None else Mistakes(Path(mistakes))
     predictor = predictor_for(model, weights, is_classifier, options)
     with group.leader_first():
-        dataset = open_split(reader, split, predictor)
+        dataset = open_split(reader, split, predictor, keeps_groups=kept_groups(model, weights))
     report = measure(
         predictor,
         dataset,
@@ -219,7 +218,11 @@ def split_to_measure(reader: Reader, split: Split | None) -> Split:
 
 
 def open_split(
-    reader: Reader, split: Split, model: Predictor, needs_labels: bool = True
+    reader: Reader,
+    split: Split,
+    model: Predictor,
+    needs_labels: bool = True,
+    keeps_groups: bool = True,
 ) -> Dataset:
     """Read and check the split to evaluate, or all splits, with a model's classes and levels."""
     dataset = Dataset(
@@ -228,6 +231,7 @@ def open_split(
         classes=model.info.classes,
         levels=model.levels,
         holds_out=reader.holds_out and split != "all",
+        keeps_groups=keeps_groups,
         unlabelled=() if needs_labels else SPLITS,
     )
     dataset.check()

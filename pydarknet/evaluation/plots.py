@@ -103,7 +103,7 @@ def _confusion(report: Report, commonest: list[int], path: Path) -> None:
         set_lettering(axes.get_xticklabels(), names)
         set_lettering(axes.get_yticklabels(), names)
         axes.set(xlabel="predicted", ylabel="true")
-        for row, column in zip(*counts.nonzero(), strict=True):
+        for row, column in np.argwhere(counts).tolist():
             count = counts[row, column]
             ink = "white" if scale(count) > 0.55 else "black"
             axes.text(column, row, str(count), color=ink, size=8, ha="center", va="center")

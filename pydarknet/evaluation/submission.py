@@ -5,14 +5,14 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-
-from typing_extensions import Unpack
+from typing import Unpack
 
 from pydarknet.data.formats import reader_for
 from pydarknet.data.formats.coco_json import CocoJson
 from pydarknet.errors import DarknetError
 from pydarknet.evaluation.classes import ClassMap
 from pydarknet.evaluation.evaluate import Split, open_split, split_to_measure
+from pydarknet.evaluation.run_split import kept_groups
 from pydarknet.evaluation.server_formats import CocoResults, write_voc
 from pydarknet.inference.detections import Detections
 from pydarknet.inference.detector import Detector, DetectorKeywords
@@ -48,7 +48,8 @@ def write_submission(
     split = split_to_measure(reader, split)
     detector = Detector.load(model, weights, **options)
     with group.leader_first():
-        dataset = open_split(reader, split, detector, needs_labels=False)
+        keeps_groups = kept_groups(model, weights)
+        dataset = open_split(reader, split, detector, needs_labels=False, keeps_groups=keeps_groups)
     class_map = ClassMap(dataset, detector)
     samples = dataset.samples
 

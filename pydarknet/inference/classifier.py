@@ -1,11 +1,10 @@
 """Running Darknet's classifiers."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, overload
+from typing import NamedTuple, Unpack, overload
 
 import numpy as np
 from torch import Tensor
-from typing_extensions import Unpack
 
 from pydarknet.errors import DarknetError
 from pydarknet.inference import scheduling

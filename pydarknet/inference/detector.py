@@ -3,11 +3,10 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import TypeVar, overload
+from typing import Unpack, overload
 
 import numpy as np
 from torch import Tensor
-from typing_extensions import Unpack
 
 from pydarknet.errors import DarknetError
 from pydarknet.inference import inputs, scheduling, tiling
@@ -30,8 +29,6 @@ from pydarknet.ops.boxes import Rect
 from pydarknet.runtime.cpu import threads
 from pydarknet.runtime.onnx_runtime import OnnxModel
 from pydarknet.util.files import PathLike
-
-T = TypeVar("T")
 
 
 class DetectorKeywords(PredictorKeywords, total=False):
@@ -290,7 +287,7 @@ class Detector(Predictor):
 
         return add
 
-    def _each(
+    def _each[T](
         self,
         criteria: Criteria,
         read: scheduling.Read[T],

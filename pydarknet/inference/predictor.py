@@ -3,10 +3,9 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, ParamSpec, TypeVar
+from typing import Any, ClassVar, Unpack
 
 import numpy as np
-from typing_extensions import Unpack
 
 from pydarknet.errors import DarknetError
 from pydarknet.inference.calibration import calibrated
@@ -33,8 +32,6 @@ _OTHER_KIND = {
     True: "detector. Use `pydarknet detect`, or Detector",
     False: "classifier. Use `pydarknet classify`, or Classifier",
 }
-_Arguments = ParamSpec("_Arguments")
-_Made = TypeVar("_Made")
 
 
 class PredictorKeywords(RuntimeKeywords, total=False):
@@ -87,9 +84,7 @@ class Predictor:
         self.runner: Runner = runner_for(loaded, self.info, self._options, self._files is not None)
 
     @classmethod
-    def load(
-        cls: Callable[_Arguments, _Made], *arguments: _Arguments.args, **options: _Arguments.kwargs
-    ) -> _Made:
+    def load[**P, Made](cls: Callable[P, Made], *arguments: P.args, **options: P.kwargs) -> Made:
         """Load a model. This is an alias of the constructor, and takes the same arguments."""
         return cls(*arguments, **options)
 

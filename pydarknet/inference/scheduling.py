@@ -4,18 +4,15 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
 
 from pydarknet.errors import DarknetError
 from pydarknet.inference.inputs import Input
 from pydarknet.inference.runners import Runner
 from pydarknet.runtime.cpu import threads
-from pydarknet.util.iterables import ahead, batched
+from pydarknet.util.iterables import ahead
 
-T = TypeVar("T")
-Result = TypeVar("Result")
-Read = Callable[[T], Input | DarknetError]
-Start = Callable[[Sequence[Input], int], Callable[[], Iterable[Result]]]
+type Read[T] = Callable[[T], Input | DarknetError]
+type Start[Result] = Callable[[Sequence[Input], int], Callable[[], Iterable[Result]]]
 """Starts a batch, which may be padded to so many images. It returns a function that awaits it."""
 OnError = Callable[[DarknetError], None]
 Batch = list[Input | DarknetError]
@@ -24,7 +21,7 @@ _LANE_BATCH_BYTES = 16 << 20
 """The pixels at which a batch ends early: one for a GPU, and one of each core's."""
 
 
-def each_result(
+def each_result[Result, T](
     runner: Runner, start: Start[Result], read: Read[T], items: Iterable[T]
 ) -> Iterator[Result | DarknetError]:
     """Read each item and run it. An error in reading an item takes the place of its result."""
@@ -34,7 +31,9 @@ def each_result(
     return _in_batches(runner, start, ahead(read, items, depth, runner.threads))
 
 
-def _started(start: Start[Result], batch: Batch, slots: int) -> Iterator[Result | DarknetError]:
+def _started[Result](
+    start: Start[Result], batch: Batch, slots: int
+) -> Iterator[Result | DarknetError]:
     """Start a batch now. The iterator waits for it, and gives each item's result or its error."""
     readable = [item for item in batch if isinstance(item, Input)]
     wait = start(readable, slots) if readable else list
@@ -47,7 +46,7 @@ def _started(start: Start[Result], batch: Batch, slots: int) -> Iterator[Result 
     return results()
 
 
-def _in_lanes(
+def _in_lanes[Result, T](
     runner: Runner, start: Start[Result], read: Read[T], items: Iterable[T]
 ) -> Iterator[Result | DarknetError]:
     """Have each core read and run its own images: one at a time, or a few if they are small."""
@@ -55,12 +54,12 @@ def _in_lanes(
     lanes = min(runner.lanes, cores)
     size = min(2, runner.batch)
 
-    def chunks() -> Iterator[list[T]]:
+    def chunks() -> Iterator[Sequence[T]]:
         remaining = iter(items)
         while wave := list(itertools.islice(remaining, lanes * size)):
-            yield from batched(wave, math.ceil(len(wave) / lanes))
+            yield from itertools.batched(wave, math.ceil(len(wave) / lanes))
 
-    def run(chunk: list[T]) -> tuple[list[Result | DarknetError], int]:
+    def run(chunk: Sequence[T]) -> tuple[list[Result | DarknetError], int]:
         results: list[Result | DarknetError] = []
         image_bytes = 0
         for batch in _batches(map(read, chunk), len(chunk), _LANE_BATCH_BYTES):
@@ -75,7 +74,7 @@ def _in_lanes(
         yield from results
 
 
-def _in_batches(
+def _in_batches[Result](
     runner: Runner, start: Start[Result], items: Iterable[Input | DarknetError]
 ) -> Iterator[Result | DarknetError]:
     """Run one batch at a time. On a GPU, the next starts before this one's results are awaited."""
@@ -104,7 +103,7 @@ def _bytes_of(item: Input | DarknetError) -> int:
     return item.pixels.nbytes if isinstance(item, Input) else 0
 
 
-def handled(
+def handled[Result](
     results: Iterable[Result | DarknetError], on_error: OnError | None = None
 ) -> Iterator[Result]:
     """The results without the errors among them, which go to `on_error` or else are raised."""

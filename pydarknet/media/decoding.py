@@ -56,15 +56,11 @@ def opened(
     is_remote = urls.is_url(source.removeprefix("cache:"))
     if not is_remote:
         files.first_bytes(source)
-    # Since version 19, which Python 3.10 cannot have, PyAV takes metadata that is not UTF-8.
-    is_strict = int(av.__version__.partition(".")[0]) < 19
-    leniency: dict[str, Any] = {"metadata_errors": "replace"} if is_strict else {}
     try:
         container = av.open(
             source if is_remote else f"file:{source}",  # A colon in a name would mean a protocol.
             container_options=dict(options or {}),
             timeout=timeouts if is_remote else None,
-            **leniency,
         )
     except av.FFmpegError as error:  # Its own text would show a URL's password.
         reason = "there is no answer" if isinstance(error, av.ExitError) else error.strerror

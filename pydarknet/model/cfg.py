@@ -7,9 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from typing import ClassVar, NamedTuple
-
-from typing_extensions import Self
+from typing import ClassVar, NamedTuple, Self
 
 from pydarknet.errors import DarknetError
 from pydarknet.util import files, limits

@@ -5,19 +5,17 @@ import math
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar
 
 from pydarknet.errors import DarknetError, suggest
 from pydarknet.model.cfg import Entry, Section
 
-T = TypeVar("T")
-Default = TypeVar("Default")
 _NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _INTEGER = re.compile(r"([+-]?\d{1,18})(\.0*)?", re.ASCII)
 
 
 @dataclass
-class Key(Generic[T]):
+class Key[T]:
     """A typed cfg key, declared as a class attribute. It reads as the cfg's value or `default`."""
 
     default: T
@@ -55,12 +53,14 @@ def _within(value: float, least: float, most: float) -> float:
     return value
 
 
-def integer(default: Default, least: float = 0) -> Key[int | Default]:
+def integer[Default](default: Default, least: float = 0) -> Key[int | Default]:
     """Declare a cfg key that holds an integer of at least `least`."""
     return Key(default, lambda entry: _integer(entry.value, least))
 
 
-def number(default: Default, least: float = 0, most: float = math.inf) -> Key[float | Default]:
+def number[Default](
+    default: Default, least: float = 0, most: float = math.inf
+) -> Key[float | Default]:
     """Declare a cfg key that holds a finite number from `least` to `most`."""
     return Key(default, lambda entry: _number(entry.value, least, most))
 
@@ -156,7 +156,7 @@ class Settings:
         entry = self.section.entries.get(name)
         return entry is not None and entry.value.strip("0.") != ""
 
-    def _read(self, key: Key[T], entry: Entry) -> T:
+    def _read[T](self, key: Key[T], entry: Entry) -> T:
         try:
             return key.read(entry)
         except (ValueError, DarknetError) as error:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -18,8 +17,6 @@ from torch import Tensor
 from pydarknet.runtime.devices import Device, choose_device
 from pydarknet.util.spool import Spool
 
-T = TypeVar("T")
-Result = TypeVar("Result")
 _MESSAGE_LENGTH = 256
 _TIMEOUT = timedelta(hours=6)
 """The timeout of collective calls. It is long: all wait while rank 0 checks images or validates."""
@@ -56,14 +53,14 @@ class ProcessGroup:
         dist.all_reduce(values, dist.ReduceOp.MAX)
         return int(values)
 
-    def gathered(self, value: T) -> list[T]:
+    def gathered[T](self, value: T) -> list[T]:
         """Every process's value, by rank."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
 
-    def mapped(
+    def mapped[T, Result](
         self, function: Callable[[Sequence[T]], Iterable[Result]], items: Sequence[T]
     ) -> Iterator[Result]:
         """Deal out items to a function that gives a result for each. All get all, in order."""
@@ -72,7 +69,7 @@ class ProcessGroup:
             return iter(results)
         return self.merged(zip(itertools.count(self.rank, self.size), results))
 
-    def merged(self, numbered: Iterable[tuple[int, T]]) -> Iterator[T]:
+    def merged[T](self, numbered: Iterable[tuple[int, T]]) -> Iterator[T]:
         """All processes' values, in the order of their numbers, which must rise in each."""
         with Spool[tuple[int, T]]() as spool:
             for each in numbered:  # All of its own work first, so that none waits for another.
@@ -81,7 +78,7 @@ class ProcessGroup:
             for _, value in heapq.merge(*streams, key=operator.itemgetter(0)):
                 yield value
 
-    def _broadcast(self, rank: int, own: Iterator[T]) -> Iterator[T]:
+    def _broadcast[T](self, rank: int, own: Iterator[T]) -> Iterator[T]:
         while True:
             message = [list(itertools.islice(own, _MESSAGE_LENGTH)) if rank == self.rank else []]
             dist.broadcast_object_list(message, rank)

@@ -12,20 +12,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pydarknet.data.class_matching import is_same_class
 from pydarknet.data.formats.reader import Reader
 from pydarknet.errors import DarknetError, first_few
 from pydarknet.model.cfg import NET
+from pydarknet.model.class_matching import is_same_class
 from pydarknet.model.editing import with_advised_length, with_classes
 from pydarknet.model.graph import Graph, format_size
 from pydarknet.model.layers.heads import Head, Region, Yolo
 from pydarknet.model.weights import Tensors, Weights, layer_of
 from pydarknet.training.branch import with_branch, without_heads
 from pydarknet.training.overrides import Overrides
-from pydarknet.training.pretrained import read_pretrained
 from pydarknet.training.resuming import Resumed
 from pydarknet.util import files
 from pydarknet.zoo.loading import load_weights
+from pydarknet.zoo.pretrained import read_pretrained
 
 log = logging.getLogger(__name__)
 NEVER = -40.0

@@ -8,12 +8,14 @@ import numpy as np
 import torch
 
 from pydarknet.data.dataset import Dataset, lack_of
+from pydarknet.data.design import advice
 from pydarknet.data.formats.reader import Reader
 from pydarknet.data.mirroring import without_harmful_mirroring
 from pydarknet.data.samples import Sample, all_labels
-from pydarknet.errors import DarknetError
+from pydarknet.errors import DarknetError, first_few
+from pydarknet.model.class_matching import is_same_class, match_classes
 from pydarknet.model.graph import Graph
-from pydarknet.model.weights import numbered_names
+from pydarknet.model.weights import Weights, numbered_names
 from pydarknet.runtime.devices import why_unavailable
 from pydarknet.training.fast import FastRecipe
 from pydarknet.training.overrides import Overrides
@@ -78,6 +80,8 @@ def make_plan(
     recipe = kind.plan(
         given, classes, overrides, samples, epochs=epochs, is_pretrained=is_pretrained
     )
+    if remedy := advice(recipe.graph, samples, dataset.origin):
+        log.warning(remedy)
     return Plan(recipe, names, samples, _validation(dataset, validation))
 
 
@@ -89,6 +93,24 @@ def choose_precision(asked: str | None, overrides: Overrides, device: torch.devi
         log.warning(f"The run was in {precision}, which {device} lacks, so it goes on in {usual}.")
         return usual
     return precision
+
+
+def warn_of_forgetting(source: Weights, plan: Plan) -> None:
+    """Warn of the data's classes that the pretrained weights know, but no training image has."""
+    known = source.names or []
+    present = set(all_labels(plan.samples)[:, 0].astype(int).tolist())
+    matches = match_classes(known, len(known), plan.names)
+    forgotten = [
+        name
+        for number, (name, match) in enumerate(zip(plan.names, matches, strict=True))
+        if number not in present and match is not None and is_same_class(name, known[match])
+    ]
+    if forgotten and source.is_whole:
+        log.warning(
+            "The weights know these classes, but no training image has them, so they will be "
+            "forgotten. To keep them, add labelled images of them, or use --add-classes."
+            + first_few(forgotten)
+        )
 
 
 def _recipe_kind(overrides: Overrides) -> type[Recipe]:

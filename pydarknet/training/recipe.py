@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Self
 
 import torch
-from typing_extensions import Self
 
 from pydarknet.data.samples import Sample
 from pydarknet.errors import DarknetError

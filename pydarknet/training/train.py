@@ -31,15 +31,21 @@ from pydarknet.training.loss import Loss
 from pydarknet.training.memory import Footprint, fitted
 from pydarknet.training.monitor import tensorboard_writer
 from pydarknet.training.overrides import Overrides
-from pydarknet.training.planning import Plan, RecipeName, choose_precision, make_plan
-from pydarknet.training.pretrained import read_pretrained
+from pydarknet.training.planning import (
+    Plan,
+    RecipeName,
+    choose_precision,
+    make_plan,
+    warn_of_forgetting,
+)
 from pydarknet.training.preview import write_previews
 from pydarknet.training.pruning import PruningReport
 from pydarknet.training.step import TrainStep
-from pydarknet.training.transfer import carry_over, warn_of_forgetting
 from pydarknet.util import files, machine
 from pydarknet.zoo.loading import load_graph, refuse_swapped
+from pydarknet.zoo.pretrained import read_pretrained
 from pydarknet.zoo.runs import runs_in
+from pydarknet.zoo.transfer import carry_over
 
 log = logging.getLogger(__name__)
 _MOST_WORKERS = 32
@@ -154,7 +160,7 @@ def train(
         device: cpu, mps, cuda or cuda:N. The default is the fastest that is present.
         precision: fp32, or bf16 or fp16 for mixed precision. The default is a resumed run's own, or
             else fp32 for Darknet's recipe, and the fastest that the device has for the fast one.
-        compile: Put the network and the loss through `torch.compile`.
+        compile: Put the loss, and on a GPU the network, through `torch.compile`.
         workers: The number of processes that load images, or 0 to load them in this one. The
             default depends on the device and the number of cores.
         threads: The most CPU cores to use. The default is all that torch and the container allow.
@@ -226,7 +232,7 @@ def train(
             addition.warn_of_another_input(plan.recipe.graph)
         elif weights and (prune or not checkpoints.resumed):
             source = read_pretrained(weights, given, plan.recipe.graph, origin)
-            warn_of_forgetting(source, plan.names, plan.samples)
+            warn_of_forgetting(source, plan)
         original = None
         if source and prune:
             source.require_whole(origin=weights)

@@ -1,21 +1,9 @@
-"""Iterator helpers: batching, and prefetching on threads."""
+"""Helpers for iterating: padded lengths, and prefetching on threads."""
 
 import functools
-import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
-
-T = TypeVar("T")
-Result = TypeVar("Result")
-
-
-def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    """Group items into lists of `size`. The last list may be shorter."""
-    remaining = iter(items)
-    while batch := list(itertools.islice(remaining, size)):
-        yield batch
 
 
 def next_power_of_two(count: int) -> int:
@@ -23,7 +11,7 @@ def next_power_of_two(count: int) -> int:
     return 2 ** max(count - 1, 0).bit_length()
 
 
-def submitted(pool: ThreadPoolExecutor, job: Callable[[], Result]) -> Callable[[], Result]:
+def submitted[Result](pool: ThreadPoolExecutor, job: Callable[[], Result]) -> Callable[[], Result]:
     """Start a job in a pool, and return a function that waits for its result.
 
     Pools refuse work once the main thread has ended. That function then does the job itself.
@@ -34,7 +22,7 @@ def submitted(pool: ThreadPoolExecutor, job: Callable[[], Result]) -> Callable[[
         return job
 
 
-def ahead(
+def ahead[T, Result](
     function: Callable[[T], Result], items: Iterable[T], depth: int, threads: int
 ) -> Iterator[Result]:
     """Like map, but threads work up to `depth` items ahead of the reader."""

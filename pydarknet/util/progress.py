@@ -2,12 +2,9 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
 
 from rich import progress
 from rich.console import Console
-
-T = TypeVar("T")
 
 
 def bar(enabled: bool = True) -> progress.Progress:
@@ -26,7 +23,9 @@ def bar(enabled: bool = True) -> progress.Progress:
     )
 
 
-def track(items: Iterable[T], label: str, total: int | None, enabled: bool = True) -> Iterator[T]:
+def track[T](
+    items: Iterable[T], label: str, total: int | None, enabled: bool = True
+) -> Iterator[T]:
     """Yield the items while showing a progress bar."""
     with bar(enabled) as shown:
         task = shown.add_task(label, total=total)

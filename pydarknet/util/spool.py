@@ -3,14 +3,10 @@
 import pickle
 import tempfile
 from collections.abc import Iterator
-from typing import Generic, TypeVar
-
-from typing_extensions import Self
-
-T = TypeVar("T")
+from typing import Self
 
 
-class Spool(Generic[T]):
+class Spool[T]:
     """Values in a temporary file, for when there may be too many for memory. Add, and then read."""
 
     def __enter__(self) -> Self:

@@ -134,16 +134,17 @@ def read_names(path: files.PathLike) -> list[str]:
     return [name for _, name in files.filled_lines(files.read_text(path))]
 
 
-def checked_names(names: Names, classes: int, model: str) -> list[str]:
-    """Class names as a list, read from a file if need be.
-
-    It raises unless there is one per class.
-    """
-    origin = "The list"
+def listed_names(names: Names) -> list[str]:
+    """Class names as a list, read from a file if need be."""
     if isinstance(names, str | os.PathLike):
-        origin = str(names)
-        names = read_names(names)
-    listed = [str(name) for name in names]
+        return read_names(names)
+    return [str(name) for name in names]
+
+
+def checked_names(names: Names, classes: int, model: str) -> list[str]:
+    """Like `listed_names`, but it raises unless there is one per class."""
+    origin = names if isinstance(names, str | os.PathLike) else "The list"
+    listed = listed_names(names)
     if len(listed) != classes:
         raise DarknetError(f"{origin} has {len(listed)} names, but {model} has {classes} classes.")
     return listed

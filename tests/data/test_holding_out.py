@@ -8,7 +8,7 @@ import pytest
 import torch
 from conftest import SMALL, write_shapes
 
-from pydarknet import train
+from pydarknet import evaluate, train
 from pydarknet.data.holding_out import held_out
 from pydarknet.data.samples import Sample, no_labels
 from pydarknet.evaluation.run_split import kept_groups
@@ -103,3 +103,6 @@ def test_a_run_from_before_groups_keeps_its_split(monkeypatch):
         train("set.data", SMALL, resume=True, iterations=iterations)
         assert measured[-1] == {name for name, x in hashes.items() if int(x, 16) % 5 == 0}
         assert not kept_groups("backup", None) and not kept_groups(SMALL, trained.weights)
+    old = {name for name, x in hashes.items() if int(x, 16) % 5 == 0}
+    assert len(old) != 4
+    assert evaluate("set/train", "backup", names=["a", "b", "c"]).images == len(old)

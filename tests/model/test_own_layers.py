@@ -24,7 +24,7 @@ from pydarknet import Classifier, DarknetError, Detector, Layer, Network, conver
 from pydarknet.model.importing import import_sections
 from pydarknet.model.layers import SECTIONS, Stored
 from pydarknet.model.weights import Weights
-from pydarknet.network import initialized
+from pydarknet.zoo.initialization import initialized
 
 OWN = ROOT / "tests/fixtures/own_layers.py"
 BRIEFLY = ["--iterations", 2, "--batch", 2, "--size", 64]

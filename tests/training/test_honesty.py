@@ -15,8 +15,8 @@ from pydarknet.data.mirroring import handed_classes
 from pydarknet.model.formats.pt import read_pt
 from pydarknet.model.layers import SECTIONS, Layer
 from pydarknet.model.weights import Weights
-from pydarknet.network import initialized
 from pydarknet.training import fast, loop
+from pydarknet.zoo.initialization import initialized
 from pydarknet.zoo.loading import load_graph
 
 BRIEFLY = {"iterations": 2, "batch": 2, "lr": 1e-6}

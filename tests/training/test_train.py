@@ -39,8 +39,8 @@ from pydarknet.training import memory
 from pydarknet.training.overrides import Overrides, effective_graph
 from pydarknet.training.recipe import Recipe
 from pydarknet.training.step import TrainStep
-from pydarknet.training.transfer import carry_over
 from pydarknet.zoo.loading import load_graph, load_weights
+from pydarknet.zoo.transfer import carry_over
 
 CPU = torch.device("cpu")
 

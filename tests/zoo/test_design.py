@@ -28,11 +28,11 @@ from pydarknet.model.cfg import Cfg
 from pydarknet.model.graph import Graph
 from pydarknet.runtime.distributed import ProcessGroup
 from pydarknet.training.step import TrainStep
-from pydarknet.training.transfer import carry_over, counterparts
 from pydarknet.zoo.architecture import Architecture
 from pydarknet.zoo.blocks import ATTENTION
 from pydarknet.zoo.loading import load_graph, load_weights
 from pydarknet.zoo.new import new_cfg
+from pydarknet.zoo.transfer import carry_over, counterparts
 from pydarknet.zoo.writer import Output, Writer
 
 OPTIONS = [

@@ -12,9 +12,9 @@ from conftest import ROOT, random_network
 from pydarknet import Network
 from pydarknet.data.design import Boxes
 from pydarknet.data.samples import Sample
-from pydarknet.training.transfer import carry_over, counterparts
 from pydarknet.zoo import scales
 from pydarknet.zoo.loading import load_graph, load_weights
+from pydarknet.zoo.transfer import carry_over, counterparts
 
 
 def write_boxes(width, height, picture=64):

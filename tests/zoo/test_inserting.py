@@ -6,18 +6,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import SMALL, cfg_text, random_network
+from conftest import SHAPES, SMALL, cfg_text, random_network
 
 from pydarknet import DarknetError, Layer, Network
 from pydarknet.model import keys
 from pydarknet.model.cfg import Cfg
 from pydarknet.model.graph import Graph
 from pydarknet.model.layers import SECTIONS
-from pydarknet.training.transfer import carry_over, counterparts
 from pydarknet.zoo.architecture import Architecture
 from pydarknet.zoo.inserting import inserted_layers
 from pydarknet.zoo.loading import load_graph
 from pydarknet.zoo.new import new_cfg
+from pydarknet.zoo.transfer import carry_over, counterparts
 
 NOTHING = "[activation]\nactivation=linear\n[route]\nlayers=-1"
 
@@ -118,3 +118,20 @@ def test_the_base_keeps_its_lines_and_their_endings():
     assert "\r\n[activation]\r\n" in text
     remaining = iter(text.splitlines())
     assert all(line in remaining for line in lines if not line.startswith(("layers", "from", "#")))
+
+
+def test_a_network_for_your_own_loop_starts_as_train_would(cli):
+    Path("more.cfg").write_text("[conv]\nfilters=64\nsize=3\npad=1\nactivation=linear\n")
+    cli("new", SHAPES, "mine.cfg", "--insert", 4, "more.cfg")
+    images = torch.rand(1, 3, 128, 192)
+    original = Network.load(SHAPES)
+    network = Network.load("mine.cfg", SHAPES, transfer=True)
+    assert network.names == original.names and len(network.blocks) == len(original.blocks) + 1
+    torch.testing.assert_close(network(images), original(images), atol=1e-4, rtol=1e-4)
+
+    adapted = Network.load("mine.cfg", SHAPES, transfer=True, names=[original.names[2], "star"])
+    ours = adapted(images)[0].unflatten(1, (-1, 7))
+    theirs = original(images)[0].unflatten(1, (-1, 8))
+    torch.testing.assert_close(ours[:, :, :6], theirs[:, :, [0, 1, 2, 3, 4, 7]], atol=1e-4, rtol=0)
+    with pytest.raises(DarknetError, match="needs the weights"):
+        Network.load("mine.cfg", transfer=True)

@@ -116,7 +116,7 @@ class CocoJson(Reader):
                 findings.missing_labels = f"{path} has no annotations."
             owners, labels, is_crowd = _table(path, annotations, places, class_ids, findings)
             counts = np.bincount(owners[~is_crowd], minlength=len(pictures))
-            limits.enforce(path, counts.max(initial=0), limits.LABELS_PER_IMAGE, "labels")
+            limits.enforce(path, int(counts.max(initial=0)), limits.LABELS_PER_IMAGE, "labels")
             objects = _grouped(labels[~is_crowd], owners[~is_crowd], len(pictures))
             crowds = _grouped(labels[is_crowd], owners[is_crowd], len(pictures))
             paths = image_paths(path, [picture["file_name"] for picture in pictures])

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from pydarknet.data.class_matching import match_classes
 from pydarknet.data.formats.splits import SPLITS
 from pydarknet.data.samples import Findings, Sample
 from pydarknet.errors import DarknetError, quote, suggest
+from pydarknet.model.class_matching import match_classes
 from pydarknet.ops.boxes import clip, iou, scale_of, sides, to_centred, to_corners
 
 log = logging.getLogger(__name__)

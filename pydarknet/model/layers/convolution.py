@@ -166,12 +166,13 @@ class Convolutional(Sliding, names="convolutional conv"):
         return {"conv": conv, "norm": batch_norm(self.filters) if self.normalized else None}
 
     def forward(self, block: Any, x: Tensor) -> Tensor:
-        x = self._convolve(block.conv, x)
+        x = self.convolve(block.conv, x)
         if self.normalized:
             x = block.norm(x)
         return self.blur(ACTIVATIONS[self.activation](x))
 
-    def _convolve(self, conv: nn.Conv2d, x: Tensor) -> Tensor:
+    def convolve(self, conv: nn.Conv2d, x: Tensor) -> Tensor:
+        """Run the block's convolution alone, without its norm and activation."""
         down, across = self.window_strides
         skips_pixels = self.size == 1 and self.side_padding == 0 and max(down, across) > 1
         if skips_pixels and x.is_cpu and not torch.compiler.is_exporting():

@@ -2,10 +2,10 @@
 
 import copy
 from collections.abc import Callable
+from typing import Self
 
 import torch
 from torch import Tensor
-from typing_extensions import Self
 
 from pydarknet.model.layers import Shape
 from pydarknet.model.layers.convolution import Convolutional

@@ -1,6 +1,7 @@
 """How many threads compute: for each of many images, and for one image on a busy machine."""
 
 import functools
+import itertools
 import math
 import operator
 import threading
@@ -9,17 +10,15 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 
 from pydarknet.errors import DarknetError
 from pydarknet.runtime.cpu import openmp
 from pydarknet.util import machine
-from pydarknet.util.iterables import batched, submitted
+from pydarknet.util.iterables import submitted
 
-T = TypeVar("T")
-Result = TypeVar("Result")
 _WINDOW_SECONDS = 0.04
 """The computing over which a team's size is judged, unless it is plain sooner."""
 _STARVED_SHARE = 0.85
@@ -64,7 +63,7 @@ def limited(count: int) -> AbstractContextManager[None]:
     return exactly(usable(count))
 
 
-def side_by_side(
+def side_by_side[T, Result](
     function: Callable[[T], Result], items: Iterable[T], lanes: int, threads: int
 ) -> Iterator[Result]:
     """Like `map`, with `lanes` items at once, which divide `threads` among them.
@@ -79,7 +78,7 @@ def side_by_side(
     pending: deque[Callable[[], Result]] = deque()
     pool = ThreadPoolExecutor(lanes)
     try:
-        for wave in batched(items, lanes):
+        for wave in itertools.batched(items, lanes):
             if len(wave) == 1 and not pending:
                 yield call(wave[0], threads)  # The caller's own team is running already.
                 continue

@@ -1,10 +1,10 @@
 """Winograd's 3x3 convolution, which needs a fraction of the direct one's multiplications."""
 
 import copy
+from typing import Self
 
 import torch
 from torch import Tensor
-from typing_extensions import Self
 
 from pydarknet.model.layers.convolution import Convolutional
 from pydarknet.runtime.cpu.convolutions import KernelConv, is_centred

@@ -69,13 +69,15 @@ def _by_kernels(block: Any, dtype: torch.dtype, images: int, arenas: Arenas) -> 
     """A block's forward pass by our kernels, or None if it is left to torch."""
     layer = block.layer
     work = work_of(layer, images)
+    if layer.is_custom:
+        return None
     if TrainedDropout.accepts(layer):
         return TrainedDropout(block)
     if work < LEAST_WORK:
         return None
     if TrainedMaxPool.accepts(layer):
         return TrainedMaxPool(layer)
-    if type(layer) is not Convolutional or not kernels_can_finish(layer):
+    if not isinstance(layer, Convolutional) or not kernels_can_finish(layer):
         return None
     if DepthwiseConv.accepts(layer):
         return TrainedBlock(block, TrainedDepthwise(layer, dtype), arenas)
@@ -84,7 +86,7 @@ def _by_kernels(block: Any, dtype: torch.dtype, images: int, arenas: Arenas) -> 
         return TrainedBlock(block, TrainedDense(layer, dtype, images, threads), arenas)
     if not layer.normalized:
         return None
-    convolve = functools.partial(layer._convolve, block.conv)
+    convolve = functools.partial(layer.convolve, block.conv)
     finish = TrainedBlock(block, None, arenas)
     return lambda x: finish(pinned(convolve, threads, x))
 

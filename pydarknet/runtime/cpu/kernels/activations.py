@@ -3,7 +3,6 @@
 import functools
 import math
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 
@@ -56,9 +55,6 @@ class Dual:
         return Dual(value, select(condition, self.slope, otherwise.slope))
 
 
-Number = TypeVar("Number", Floats, Dual)
-
-
 @functools.cache
 def _exp2_series() -> list[float]:
     """Coefficients of a polynomial for 2**x from -0.5 to 0.5, the constant term first."""
@@ -66,7 +62,7 @@ def _exp2_series() -> list[float]:
     return [float(x) for x in series.convert(kind=np.polynomial.Polynomial).coef]
 
 
-def _exp(x: Number) -> Number:
+def _exp[Number: (Floats, Dual)](x: Number) -> Number:
     """e**x to float32's precision, for x clamped to -80..20.
 
     Past that, mish and swish are linear.
@@ -84,7 +80,7 @@ def _exp(x: Number) -> Number:
     return Floats.from_bits(power.bits() + (rounded.bits() << 23))
 
 
-def activated(x: Number, activation: str) -> Number:
+def activated[Number: (Floats, Dual)](x: Number, activation: str) -> Number:
     """Apply one of `ACTIVATIONS` to a vector."""
     if activation == "linear":
         return x

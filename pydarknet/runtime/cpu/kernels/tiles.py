@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -26,7 +26,6 @@ from pydarknet.runtime.cpu.kernels.tracing import (
 from pydarknet.runtime.cpu.kernels.vectors import Floats, Pointer
 from pydarknet.runtime.cpu.memory import CACHE_LINE
 
-N = TypeVar("N", int, Int)
 _CHUNK = 64
 """The most channels that are transformed at once, so that a tile stays in the L1 cache."""
 PATCH_BYTES = 4 * _CHUNK * (max(scheme.side for scheme in SCHEMES.values()) ** 2 + 1)
@@ -46,7 +45,7 @@ class Tiles(NamedTuple):
         return self.buffer + point * self.point_step + tile * self.step
 
 
-def point_step(tiles: N, step: int, dtype: torch.dtype) -> N:
+def point_step[N: (int, Int)](tiles: N, step: int, dtype: torch.dtype) -> N:
     """Items from one point to the next: an odd number of cache lines, to spread over the sets."""
     line = CACHE_LINE // dtype.itemsize
     return (ceil_div(tiles * step, line) | 1) * line

@@ -13,14 +13,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Generic, TypeVar, overload
+from typing import overload
 
 from llvmlite import ir
 
 WORD = ir.IntType(64)
 _builder: ContextVar[ir.IRBuilder] = ContextVar("builder")
 builder = _builder.get
-V = TypeVar("V", bound="Value")
 
 
 class Value:
@@ -53,7 +52,9 @@ class Value:
         raise TypeError("This is not known until the kernel runs. Use `when` or `select`.")
 
 
-def operator(instruction: str, *flags: str, reflected: bool = False) -> Callable[[V, V | float], V]:
+def operator[V: Value](
+    instruction: str, *flags: str, reflected: bool = False
+) -> Callable[[V, V | float], V]:
     """Make an arithmetic method of `Value` that emits one LLVM instruction."""
 
     def method(self: V, other: V | float) -> V:
@@ -103,7 +104,7 @@ Index = int | Int
 Condition = bool | Int
 
 
-class Variable(Generic[V]):
+class Variable[V: "Value"]:
     """A mutable run-time value, such as a sum that a loop carries from one turn to the next."""
 
     def __init__(self, start: V) -> None:
@@ -128,7 +129,7 @@ def as_int(x: Index) -> Int:
 
 
 @overload
-def select(condition: Condition, chosen: V, otherwise: V | float) -> V: ...
+def select[V: "Value"](condition: Condition, chosen: V, otherwise: V | float) -> V: ...
 @overload
 def select(condition: Condition, chosen: int, otherwise: Index) -> Index: ...
 def select(condition: Condition, chosen: Value | int, otherwise: Value | float) -> Value | float:

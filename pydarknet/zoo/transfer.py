@@ -9,19 +9,22 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from pydarknet.data.class_matching import is_same_class, match_classes
-from pydarknet.data.samples import Sample, all_labels
-from pydarknet.errors import DarknetError, first_few
-from pydarknet.model.graph import Graph
+from pydarknet.errors import DarknetError
+from pydarknet.model.class_matching import match_classes
+from pydarknet.model.editing import with_classes
+from pydarknet.model.graph import Graph, SizeLike
 from pydarknet.model.layers import Layer
 from pydarknet.model.layers.convolution import Convolutional
 from pydarknet.model.layers.heads import Head
 from pydarknet.model.layers.joins import Join, Route, Sam, Shortcut
 from pydarknet.model.layers.pooling import MaxPool
-from pydarknet.model.weights import Tensors, Weights
-from pydarknet.network import initialized
+from pydarknet.model.weights import Tensors, Weights, numbered_names
+from pydarknet.util import files
+from pydarknet.zoo.initialization import initialized
 from pydarknet.zoo.inserting import inserted_layers
+from pydarknet.zoo.loading import Names, listed_names, load_graph, refuse_swapped
 from pydarknet.zoo.neighbours import start_from_neighbours
+from pydarknet.zoo.pretrained import read_pretrained
 
 log = logging.getLogger(__name__)
 _OPEN_GATE = 5.0
@@ -79,21 +82,21 @@ def carry_over(source: Weights | None, graph: Graph, names: Sequence[str], seed:
     return Start(Weights(graph, tensors, list(names)), carried)
 
 
-def warn_of_forgetting(source: Weights, names: Sequence[str], samples: Sequence[Sample]) -> None:
-    """Warn of the data's classes that the pretrained weights know, but no training image has."""
-    known = source.names or []
-    present = set(all_labels(samples)[:, 0].astype(int).tolist())
-    matches = match_classes(known, len(known), names)
-    forgotten = [
-        name
-        for number, (name, match) in enumerate(zip(names, matches, strict=True))
-        if number not in present and match is not None and is_same_class(name, known[match])
-    ]
-    if forgotten and source.is_whole:
-        log.warning(
-            "The weights know these classes, but no training image has them, so they will be "
-            "forgotten. To keep them, add labelled images of them." + first_few(forgotten)
-        )
+def transferred(
+    cfg: files.PathLike, weights: files.PathLike | None, names: Names | None, size: SizeLike | None
+) -> Weights:
+    """A cfg's network with the layers of `weights` carried over, and any other classes' heads."""
+    if weights is None:
+        raise DarknetError(f"transfer needs the weights to carry over into {cfg}.")
+    refuse_swapped(cfg, weights)
+    given = load_graph(cfg).resized(size)
+    listed = None if names is None else listed_names(names)
+    graph = given if listed is None else with_classes(given, len(listed))
+    source = read_pretrained(weights, given, graph, origin=None)
+    if listed is None:
+        keeps_classes = source.graph.classes == graph.classes
+        listed = source.class_names if keeps_classes else numbered_names(graph.classes)
+    return carry_over(source, graph, listed, seed=int(torch.randint(1 << 62, ()))).weights
 
 
 def counterparts(source: Graph, target: Graph) -> dict[int, int]:
