@@ -21,12 +21,14 @@ _FAIR_SHARES = (0.1, 0.35)
 """The least and the most of the frames that stretches may hold out."""
 _MOST_COPIES = 50
 """More files than this from one name are not copies, but pictures that all had a common name."""
-_ROBOFLOW_COPY = re.compile(r"(.+?)(_[a-z]{3,4}\.rf\.[0-9a-z]+)+", re.IGNORECASE)
+_ROBOFLOW_COPY = re.compile(r"(.+?)_[a-z]{3,4}\.rf\..+", re.IGNORECASE)
+"""Matches `picture_jpg.rf.HASH`, also with a second export's hash or a `(1)` after it."""
 _FRAME = re.compile(
     r"""
     (?P<video>
         .*frames?                                   # clip_frame_000026, and CVAT's frame_000026
         | .*[-_.](mp4|m4v|mov|avi|mkv|webm|wmv|mpg) # Roboflow's clip_mp4-0026
+        | youtube                                   # Roboflow's youtube-26
         | out(put)?                                 # ffmpeg's customary out0026
     )
     [-_. ]?(?P<number>\d+)

@@ -38,6 +38,8 @@ def cuts(held):
         "out{:04}.png",
         "clip_MP4-{:04}_jpg.rf.{}.jpg",
         "clip_frame_{:06}_jpg.rf.{}.jpg",
+        "clip_mov-{:04}_jpg.rf.{}(1).jpg",
+        "youtube-{}_jpg.rf.{}.jpg",
     ],
 )
 @pytest.mark.parametrize(("count", "every"), [(2, 1), (40, 1), (60, 10), (400, 1), (900, 15)])
