@@ -147,7 +147,7 @@ def test_a_format_gives_back_what_it_was_given(format, data_set):
         named = sorted((names[c], *corners) for c, *corners in boxes)
         expected.setdefault(name.partition("/")[0], {})[(home / "in" / name).read_bytes()] = named
     assert contents(moved, key=lambda sample: sample.path.read_bytes()) == expected
-    assert dataset_of(moved).reader.numbering() == names
+    assert dataset_of(moved).names == names
 
 
 @pytest.fixture
@@ -158,6 +158,24 @@ def pets():
         "valid/b.png": [(1, *BOX)],
     }
     return write_set("pets", ["dog", "cat"], pictures)
+
+
+def test_only_our_own_voc_is_numbered_by_its_classes_file(pets):
+    convert_dataset(pets, "voc", format="voc")
+    assert dataset_of("voc/Annotations").names == ["dog", "cat"]
+
+    def resave(name, old_class="", new_class=""):
+        """Save a file as labelImg does, which names no database."""
+        path = Path("voc/Annotations", name)
+        path.write_text(
+            path.read_text().replace("pydarknet", "Unknown").replace(old_class, new_class)
+        )
+
+    resave("b.xml", "<name>cat", "<name>ant")
+    assert dataset_of("voc").names == ["dog", "cat", "ant"]
+    resave("a.xml")
+    resave("empty.xml")
+    assert dataset_of("voc").names == ["ant", "cat", "dog"]
 
 
 def test_supervision_reads_every_format(pets):

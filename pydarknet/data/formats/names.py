@@ -7,7 +7,8 @@ from pydarknet.data.formats import data_yaml
 from pydarknet.errors import DarknetError
 from pydarknet.zoo.loading import read_names
 
-USUAL_NAMES = ("classes.txt", "_darknet.labels")
+NAMES_FILE = "classes.txt"
+USUAL_NAMES = (NAMES_FILE, "_darknet.labels")
 _OTHER_NAMES = ("labels.txt", "darknet.labels")
 
 

@@ -4,19 +4,34 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from pydarknet.data.formats import parsing
+from pydarknet.data.formats import names, parsing
 from pydarknet.data.formats.annotated import FilePerImage
 from pydarknet.data.formats.annotations import Annotation, Box, bounds
 from pydarknet.errors import DarknetError
 from pydarknet.util import files, limits
+from pydarknet.zoo.loading import read_names
 
+OWN_DATABASE = "pydarknet"
+"""The `source/database` of the XML that we write. It vouches for the set's classes.txt."""
 _EDGES = ("xmin", "ymin", "xmax", "ymax")
 
 
 class Voc(FilePerImage):
-    """Reads Pascal VOC data, one XML file per image. Classes are numbered alphabetically."""
+    """Reads Pascal VOC data, one XML file per image. Classes are numbered alphabetically.
+
+    In a set that pydarknet wrote, they are those of its classes.txt. In other sets, such a file may
+    be left over from another format.
+    """
 
     format = "Pascal VOC XML"
+
+    def __init__(self, origin: Path) -> None:
+        self._own_sets: dict[Path, None] = {}
+        """The root folders of the sets that pydarknet wrote, in the order that they are read."""
+        super().__init__(origin)
+        for path in (folder / names.NAMES_FILE for folder in self._own_sets):
+            if path.is_file():
+                self._declared |= dict.fromkeys(map(parsing.class_name, read_names(path)))
 
     @classmethod
     def evidence(cls, paths: Sequence[Path]) -> list[Path]:
@@ -39,8 +54,11 @@ class Voc(FilePerImage):
         root = parsing.read_xml(path, limits.LABEL_FILE_BYTES)
         if root.tag != "annotation":
             raise DarknetError(f"{path} is not Pascal VOC XML: it starts with <{root.tag[:40]}>.")
+        database = root.findtext("source/database", "")
+        if database == OWN_DATABASE:
+            self._own_sets[path.parent.parent] = None
         # The devkit counts pixels from 1, and includes both ends. Labelling tools write edges.
-        first_pixel = 1 if "VOC" in root.findtext("source/database", "") else 0
+        first_pixel = 1 if "VOC" in database else 0
         boxes = []
         for number, element in enumerate(root.findall("object"), 1):
             edges = [parsing.number(element.findtext(f"bndbox/{tag}")) for tag in _EDGES]

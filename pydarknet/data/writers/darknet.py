@@ -5,15 +5,9 @@ from pathlib import Path
 
 import yaml
 
+from pydarknet.data.formats.names import NAMES_FILE
 from pydarknet.data.samples import Sample
-from pydarknet.data.writers.writer import (
-    NAMES_FILE,
-    USUAL_SPELLINGS,
-    Splits,
-    TextFile,
-    Writer,
-    lines,
-)
+from pydarknet.data.writers.writer import USUAL_SPELLINGS, Splits, TextFile, Writer, lines
 
 UNSPLIT = ""
 """The one split of a data.yaml's set whose images are directly in `images`, as in Label Studio."""

@@ -5,9 +5,10 @@ from pathlib import Path
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
+from pydarknet.data.formats.names import NAMES_FILE
+from pydarknet.data.formats.voc import OWN_DATABASE
 from pydarknet.data.samples import Sample
 from pydarknet.data.writers.writer import (
-    NAMES_FILE,
     USUAL_SPELLINGS,
     Splits,
     TextFile,
@@ -28,6 +29,7 @@ class VocWriter(Writer):
     def label_files(self, split: str, sample: Sample) -> Iterator[TextFile]:
         root = Element("annotation")
         _add_fields(root, folder=sample.path.parent.name, filename=sample.path.name)
+        _add_fields(SubElement(root, "source"), database=OWN_DATABASE)
         width, height = sample.size
         _add_fields(SubElement(root, "size"), width=width, height=height, depth=3)
         for class_id, corners, is_ignored in pixel_boxes(sample):

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from pydarknet.data.formats.names import NAMES_FILE
 from pydarknet.data.samples import Sample
 from pydarknet.data.writers.image_files import ImageFile
 from pydarknet.media import images
@@ -19,7 +20,6 @@ TextFile = tuple[Path, Iterable[str]]
 Splits = Mapping[str, Sequence[Sample]]
 Save = Callable[[Path, Iterable[bytes]], None]
 """Writes a file from chunks of bytes."""
-NAMES_FILE = "classes.txt"
 USUAL_SPELLINGS = {"valid": "val"}
 """How formats other than Darknet's spell a split."""
 _SUFFIX = "|".join(suffix[1:] for suffix in [*images.SUFFIXES, ".xml"])
