@@ -1,18 +1,23 @@
 """Finding a data set's images and annotation files that no split uses, or that are used twice."""
 
+import itertools
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+
+import numpy as np
 
 from pydarknet.data.formats import format_in_words, signatures
 from pydarknet.data.formats.pairing import pair_by_name
 from pydarknet.data.formats.reader import Reader
-from pydarknet.data.formats.splits import splits_by_folder
+from pydarknet.data.formats.splits import split_finder
+from pydarknet.data.listing import Listing
 from pydarknet.data.samples import Findings, Sample
 from pydarknet.media import images, saving, sources
 from pydarknet.util import files
+from pydarknet.util.files import PathLike
 
 _LEFT_OUT = "Images that are in no split, or in a folder without labels, left out"
 _PAPERWORK = re.compile(r"(?i)readme|licen[sc]e|requirements|citation|notes\.json|classes\.txt")
@@ -26,12 +31,11 @@ def account(reader: Reader, splits: Mapping[str, Sequence[Sample]], findings: Fi
     must hold every split that the reader has.
     """
     samples = [sample for each in splits.values() for sample in each]
-    used = {sample.path for sample in samples}.union(*(sample.annotations for sample in samples))
-    known = set(map(os.path.abspath, [*used, *reader.own_files()]))
-    paths = list(sources.walk(reader.top)) if reader.top else _beside(used)
-    spare = [path for path in paths if os.path.abspath(path) not in known]
-    left_out = [x for x in spare if x.suffix.lower() in images.SUFFIXES and not saving.mark_of(x)]
-    unread = list(filter(_may_describe_images, spare))
+    folders = {os.path.dirname(path) for path in _used(samples)}
+    paths = sources.walk(reader.top) if reader.top else _files_in(folders)
+    spare = _spare(paths, used=itertools.chain(_used(samples), reader.own_files()))
+    left_out = Listing(x for x in spare.ending_in(images.SUFFIXES) if not saving.mark_of(x))
+    unread = Listing(filter(_may_describe_images, spare))
 
     if left_out:
         findings.notes[_LEFT_OUT] += map(str, left_out)
@@ -39,34 +43,60 @@ def account(reader: Reader, splits: Mapping[str, Sequence[Sample]], findings: Fi
         kind = format_in_words(path)
         findings.notes[f"Possible annotations that were not read ({kind})"].append(str(path))
     findings.problems += _lost_labels(unread, samples, left_out)
-    if reader.top and reader.holds_out:
-        findings.problems += _lost_splits(reader.top, paths, unread, splits)
+    if unread and reader.top and reader.holds_out:
+        findings.problems += _lost_splits(reader.top, unread, splits)
 
 
 def note_repeats(splits: Mapping[str, Sequence[Sample]], findings: Findings) -> None:
     """Find the images that are listed twice, and the label files that serve two images."""
-    owners: dict[Path, Path] = {}
+    owners: dict[str, Sample] = {}
     for samples in splits.values():
-        counts = Counter(sample.path for sample in samples)
-        if repeated := [str(path) for path, count in counts.items() if count > 1]:
+        counts = Counter(str(sample.file) for sample in samples)
+        if repeated := [path for path, count in counts.items() if count > 1]:
             findings.notes["Images that one split lists several times"] += repeated
         for sample in samples:
-            own_files = (path for path in sample.annotations if path.stem == sample.path.stem)
-            for path in own_files:
-                other = owners.setdefault(path, sample.path)
-                if other.name != sample.path.name:
+            for path in sample.annotations:
+                if _stem(path) != _stem(sample.file):
+                    continue
+                other = owners.setdefault(path, sample)
+                if other is not sample and other.path.name != sample.path.name:
                     findings.problems.append(
-                        f"{path} labels both {other} and {sample.path}. Remove or rename one."
+                        f"{path} labels both {other.path} and {sample.path}. Remove or rename one."
                     )
 
 
-def _beside(used: Iterable[Path]) -> list[Path]:
-    """List the visible files in the folders that hold the `used` images and annotation files."""
-    paths = []
-    for folder in sorted({os.path.abspath(parent) for parent in {path.parent for path in used}}):
+def _stem(path: PathLike) -> str:
+    return os.path.splitext(os.path.basename(path))[0]
+
+
+def _used(samples: Iterable[Sample]) -> Iterator[PathLike]:
+    """The samples' images and annotation files."""
+    for sample in samples:
+        yield sample.file
+        yield from sample.annotations
+
+
+def _spare(paths: Iterable[Path], used: Iterable[PathLike]) -> Listing:
+    """The paths that are not among the used ones, whether either is relative or absolute."""
+    # A set of the paths themselves would take 400 bytes an image.
+    known = np.sort(np.fromiter(map(_identity, used), np.int64))
+
+    def is_known(identity: int) -> bool:
+        return known.take(known.searchsorted(identity), mode="clip") == identity
+
+    return Listing(path for path in paths if not (len(known) and is_known(_identity(path))))
+
+
+def _identity(path: PathLike) -> int:
+    """A 64-bit hash of a file's absolute path."""
+    return hash(os.path.abspath(path))
+
+
+def _files_in(folders: Iterable[str]) -> Iterator[Path]:
+    """The visible files that lie directly in these folders."""
+    for folder in sorted(set(map(os.path.abspath, folders))):
         names = sorted(next(os.walk(folder), ("", [], []))[2])
-        paths += [Path(folder, name) for name in names if not name.startswith(".")]
-    return paths
+        yield from (Path(folder, name) for name in names if not name.startswith("."))
 
 
 def _may_describe_images(path: Path) -> bool:
@@ -74,11 +104,11 @@ def _may_describe_images(path: Path) -> bool:
     return is_candidate and not _PAPERWORK.match(path.name) and os.path.isfile(path)
 
 
-def _lost_labels(unread: list[Path], samples: list[Sample], left_out: list[Path]) -> list[str]:
+def _lost_labels(unread: Listing, samples: list[Sample], left_out: Listing) -> list[str]:
     """Error messages for unread annotation files named after images that count as background."""
-    backgrounds = {x.path.absolute() for x in samples if not (x.annotations or len(x.labels))}
-    if not (unread and backgrounds):
+    if not (unread and any(sample.is_unlabelled for sample in samples)):
         return []
+    backgrounds = {sample.path.absolute() for sample in samples if sample.is_unlabelled}
     pictures = [path.absolute() for path in [*(sample.path for sample in samples), *left_out]]
     pairs = pair_by_name((path.absolute() for path in unread), pictures, _loose_name)
     return [
@@ -94,15 +124,14 @@ def _loose_name(path: Path) -> str:
     return re.sub(r"[\W_]+", " ", _IMAGE_SUFFIX.sub("", path.stem).casefold()).strip()
 
 
-def _lost_splits(
-    top: Path, paths: list[Path], unread: list[Path], splits: Collection[str]
-) -> list[str]:
+def _lost_splits(top: Path, unread: Listing, splits: Collection[str]) -> list[str]:
     """Error messages for splits that seem absent, but have images and unread annotation files."""
-    by_folder = splits_by_folder(top, paths)
-    with_images = {split for x, split in by_folder.items() if x.suffix.lower() in images.SUFFIXES}
+    paths = Listing.under(top)
+    split_of = split_finder(top, paths)
+    with_images = set(filter(None, map(split_of, paths.ending_in(images.SUFFIXES))))
     lost = defaultdict(list)
     for path in unread:
-        split = by_folder.get(path)
+        split = split_of(path)
         if split in with_images - {"test", *splits}:
             lost[split].append(path)
     return [

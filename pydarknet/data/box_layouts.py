@@ -1,15 +1,17 @@
 """Detecting annotations whose boxes use the wrong units or the wrong coordinate convention."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
-from pydarknet.data.samples import Findings, Sample
+from pydarknet.data.samples import Findings, Sample, all_labels
 from pydarknet.ops.boxes import to_corners
 
 _SLACK = 0.05
 """How far a box may overflow its image, as a fraction of the side. Boxes often do a little."""
 _SUSPICIOUS_SHARE = 0.1
+_SAMPLES_AT_ONCE = 1000
 _LEAST_FOR_CORNERS = 2
 _LEAST_FOR_SHIFTS = 10
 """Overflowing boxes needed before a mix-up of centre and top left corner is suspected.
@@ -20,8 +22,7 @@ A few boxes could fit that reading by accident, though hardly the reading as two
 
 def check_units(samples: Sequence[Sample], findings: Findings) -> None:
     """Report a problem if boxes that should be in pixels are all fractions of their image."""
-    boxes = np.vstack([np.zeros((0, 4)), *(sample.labels[:, 1:] for sample in samples)])
-    corners = to_corners(boxes)
+    corners = to_corners(_boxes(samples))
     are_fractions = (corners < 2).all() and (abs(corners - corners.round()) > 1e-6).any()
     if are_fractions:
         first = next(sample for sample in samples if len(sample.labels))
@@ -38,11 +39,13 @@ def check_layout(samples: Sequence[Sample], starts_at_corner: bool, findings: Fi
     The labels are in fractions. `starts_at_corner` says whether the format's first two numbers are
     the top left corner, as in COCO, or the centre, as in Darknet.
     """
-    boxes = np.vstack([np.zeros((0, 4)), *(sample.labels[:, 1:] for sample in samples)])
-    is_outside = ~_fits(to_corners(boxes))
+    batches = itertools.batched(samples, _SAMPLES_AT_ONCE)
+    fits = [_fits(to_corners(_boxes(batch))) for batch in batches]
+    is_outside = ~np.concatenate([np.zeros(0, bool), *fits])
     count = is_outside.sum()
-    if count < max(_SUSPICIOUS_SHARE * len(boxes), _LEAST_FOR_CORNERS):
+    if count < max(_SUSPICIOUS_SHARE * len(is_outside), _LEAST_FOR_CORNERS):
         return
+    boxes = _boxes(samples)
     owners = np.repeat(np.arange(len(samples)), [len(sample.labels) for sample in samples])
     outside = [samples[number] for number in owners[is_outside]]
     sides = boxes[:, 2:]
@@ -61,6 +64,10 @@ def check_layout(samples: Sequence[Sample], starts_at_corner: bool, findings: Fi
             )
             return
     findings.notes["Boxes that reach well past their images"] += [str(x.path) for x in outside]
+
+
+def _boxes(samples: Sequence[Sample]) -> np.ndarray:
+    return all_labels(samples)[:, 1:].astype(float)
 
 
 def _fits(corners: np.ndarray) -> np.ndarray:

@@ -123,7 +123,7 @@ class Dataset:
         self, split: str, samples: list[Sample], findings: Findings, may_be_unlabelled: bool
     ) -> None:
         self.findings.include(findings)
-        backgrounds = [str(x.path) for x in samples if not (x.annotations or len(x.labels))]
+        backgrounds = [str(sample.file) for sample in samples if sample.is_unlabelled]
         if findings.missing_labels and may_be_unlabelled:
             self.findings.notes["Splits without labels"].append(split)
         elif findings.missing_labels:
@@ -133,8 +133,8 @@ class Dataset:
 
     def _note_shared_pictures(self) -> None:
         for (first, ours), (second, theirs) in itertools.combinations(self.splits.items(), 2):
-            paths = {sample.digest: sample.path for sample in ours}
-            pairs = [f"{paths[x.digest]} and {x.path}" for x in theirs if x.digest in paths]
+            paths = {sample.digest: sample.file for sample in ours}
+            pairs = [f"{paths[x.digest]} and {x.file}" for x in theirs if x.digest in paths]
             if pairs:
                 note = f"Pictures in both {first} and {second}, which flatters accuracy"
                 self.findings.notes[note] += pairs

@@ -7,9 +7,9 @@ stretches, and Roboflow's augmented copies with their picture. Both are known by
 import hashlib
 import os
 import re
+import sys
 from collections import Counter
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pydarknet.data.samples import Sample
@@ -38,7 +38,7 @@ _FRAME = re.compile(
 
 
 class _Frame(NamedTuple):
-    folder: Path
+    folder: str
     video: str
     number: int
 
@@ -49,12 +49,11 @@ def held_out(samples: Sequence[Sample], keeps_groups: bool = True) -> dict[str, 
     Each is chosen by a hash, so that adding images moves no others. Without `keeps_groups`, that is
     always the hash of the file's bytes.
     """
-    held = {sample.path: _is_chosen(sample.digest) for sample in samples}
+    held = [_is_chosen(sample.digest) for sample in samples]
     if keeps_groups:
-        pictures = _pictures(samples)
-        held |= {path: _is_chosen(_hash(x)) for path, x in pictures.items() if x != path.stem}
-        held |= _held_frames(pictures)
-    trained = {sample.digest for sample in samples if not held[sample.path]}
+        for place, is_held in _held_in_groups(samples):
+            held[place] = is_held
+    trained = {sample.digest for sample, is_held in zip(samples, held, strict=True) if not is_held}
     if not trained:
         return {"train": list(samples), "valid": []}
     return {  # By digest, so that identical files stay together whatever their names.
@@ -63,32 +62,39 @@ def held_out(samples: Sequence[Sample], keeps_groups: bool = True) -> dict[str, 
     }
 
 
-def _pictures(samples: Sequence[Sample]) -> dict[Path, str]:
-    """The name of each file's picture: its stem, less what Roboflow adds to a copy."""
-    names = {}
-    for sample in samples:
-        copy = _ROBOFLOW_COPY.fullmatch(sample.path.stem)
-        names[sample.path] = copy[1] if copy else sample.path.stem
-    counts = Counter(names.values())
-    return {path: x if counts[x] <= _MOST_COPIES else path.stem for path, x in names.items()}
+def _held_in_groups(samples: Sequence[Sample]) -> Iterator[tuple[int, bool]]:
+    """The place of each augmented copy and video frame, and whether it is held out."""
+    counts = Counter(filter(None, (_original(sample.path.stem) for sample in samples)))
+    frames = {}
+    for place, sample in enumerate(samples):
+        path = sample.path
+        original = _original(path.stem)
+        picture = original if original and counts[original] <= _MOST_COPIES else path.stem
+        if match := _FRAME.fullmatch(picture):
+            folder = sys.intern(str(path.parent))
+            frames[place] = _Frame(folder, sys.intern(match["video"]), int(match["number"]))
+        elif picture != path.stem:
+            yield place, _is_chosen(_hash(picture))
+    yield from zip(frames, _held_frames(list(frames.values())), strict=True)
 
 
-def _held_frames(pictures: dict[Path, str]) -> dict[Path, bool]:
-    """For the pictures that are named as a video's frames, whether each is held out."""
-    frames = {
-        path: _Frame(path.parent, match["video"], int(match["number"]))
-        for path, name in pictures.items()
-        if (match := _FRAME.fullmatch(name))
-    }
-    held = {path: _is_in_held_stretch(frame) for path, frame in frames.items()}
+def _original(stem: str) -> str | None:
+    """The name of the picture that a file is Roboflow's copy of, if it is one."""
+    copy = _ROBOFLOW_COPY.fullmatch(stem)
+    return copy[1] if copy else None
+
+
+def _held_frames(frames: list[_Frame]) -> list[bool]:
+    """Whether each frame is held out."""
+    held = list(map(_is_in_held_stretch, frames))
     least, most = _FAIR_SHARES
-    if least * len(held) <= sum(held.values()) <= most * len(held):
+    if least * len(held) <= sum(held) <= most * len(held):
         return held
     # There are too few stretches to choose from, so the footage's last fifth is held out.
-    in_order = sorted(set(frames.values()))
+    in_order = sorted(set(frames))
     count = max(len(in_order) // _ONE_IN, 1)
     last = set(in_order[1:][-count:])  # The first frame always trains.
-    return {path: frame in last for path, frame in frames.items()}
+    return [frame in last for frame in frames]
 
 
 def _is_in_held_stretch(frame: _Frame) -> bool:

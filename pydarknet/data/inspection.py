@@ -4,10 +4,8 @@ The results are kept in the user's cache folder, so an unchanged image is decode
 """
 
 import hashlib
-import json
 import os
 from collections import defaultdict
-from contextlib import suppress
 from pathlib import Path
 
 import cv2
@@ -25,8 +23,10 @@ from pydarknet.ops.boxes import scale_of, to_corners
 from pydarknet.util import cache, files, limits, machine, progress
 from pydarknet.util.iterables import ahead
 
-_Facts = tuple[int, int, str, bool]
-"""An image file's width, height and content hash, and whether it is a JPEG."""
+_FACTS = np.dtype(
+    [("stamp", "<u8"), ("width", "<u4"), ("height", "<u4"), ("digest", "V16"), ("is_jpeg", "?")]
+)
+"""What is known of an image file. `stamp` is a hash of its path, length and timestamps."""
 _SLACK = 1.02
 """The factor by which boxes may overflow their image and still fit. They often do a little."""
 
@@ -38,15 +38,16 @@ def inspect(
 
     `key` names this list of images in the cache.
     """
-    facts = _facts([sample.path for sample in samples], key, levels)
+    facts, errors = _facts(samples, key, levels)
+    findings.problems += errors.values()
     readable = []
-    for sample, known in zip(samples, facts, strict=True):
-        if isinstance(known, DarknetError):
-            findings.problems.append(str(known))
-            continue
-        width, height, sample.digest, sample.is_jpeg = known
-        sample.size = width, height
-        readable.append(sample)
+    sizes: dict[Size, Size] = {}
+    for place, sample in enumerate(samples):
+        if place not in errors:
+            _, width, height, digest, sample.is_jpeg = facts.item(place)
+            sample.size = sizes.setdefault((width, height), (width, height))  # Equal ones share.
+            sample.digest = digest.hex()
+            readable.append(sample)
 
     in_pixels = defaultdict(list)
     for sample in readable:
@@ -66,34 +67,47 @@ def inspect(
     return readable
 
 
-def _facts(paths: list[Path], key: str, levels: Levels | None) -> list[_Facts | DarknetError]:
+def _facts(
+    samples: list[Sample], key: str, levels: Levels | None
+) -> tuple[np.ndarray, dict[int, str]]:
+    """A row of `_FACTS` for each sample, and the error message of each unreadable one, by place."""
     name = hashlib.sha256(os.fsencode(f"{key} {levels} {cv2.__version__}")).hexdigest()[:32]
-    entry = f"images/{name}.json"
-    cached: dict[str, _Facts] = {}
-    with suppress(ValueError, TypeError):
-        entries = dict(json.loads(cache.read(cache.folder(), entry))).items()
-        cached = {stamp: (w, h, digest, jpeg) for stamp, (w, h, digest, jpeg) in entries}
+    entry = f"images/{name}.bin"
+    stamps = np.fromiter(map(_stamp, samples), np.uint64, len(samples))
+    facts = _recalled(stamps, cache.read(cache.folder(), entry))
 
-    def examine(path: Path) -> _Facts | DarknetError:
+    def examine(place: np.intp) -> str | None:
+        path = samples[place].path
         try:
             data = files.read_bytes(path, limits.IMAGE_BYTES)
             width, height = images.size_of(images.decode(data, path, levels=levels))
         except DarknetError as error:
-            return error
-        return width, height, hashlib.sha256(data).hexdigest()[:32], is_jpeg(data)
+            return str(error)
+        digest = hashlib.sha256(data).digest()[:16]
+        facts[place] = stamps[place], width, height, digest, is_jpeg(data)
+        return None
 
-    stamps = list(map(files.stamp, paths))
-    unknown = {
-        stamp: path for stamp, path in zip(stamps, paths, strict=True) if stamp not in cached
-    }
+    unknown = np.flatnonzero(facts["stamp"] != stamps)
     cores = machine.cores()
-    results = ahead(examine, unknown.values(), depth=4 * cores, threads=cores)
-    examined = dict(zip(unknown, progress.track(results, "Checking", len(unknown)), strict=True))
-    facts = {stamp: examined.get(stamp) or cached[stamp] for stamp in stamps}
-    if any(isinstance(each, tuple) for each in examined.values()):
-        sound = {stamp: each for stamp, each in facts.items() if isinstance(each, tuple)}
-        cache.write(cache.folder(), entry, json.dumps(sound).encode())
-    return [facts[stamp] for stamp in stamps]
+    results = ahead(examine, unknown, depth=4 * cores, threads=cores)
+    shown = progress.track(results, "Checking", len(unknown))
+    errors = {int(place): error for place, error in zip(unknown, shown, strict=True) if error}
+    if len(errors) < len(unknown):
+        sound = np.delete(facts, list(errors))
+        cache.write(cache.folder(), entry, sound[sound["stamp"].argsort()].tobytes())
+    return facts, errors
+
+
+def _stamp(sample: Sample) -> int:
+    return int.from_bytes(hashlib.sha256(os.fsencode(files.stamp(sample.file))).digest()[:8])
+
+
+def _recalled(stamps: np.ndarray, entry: bytes) -> np.ndarray:
+    """Look stamps up in a cache entry, which is sorted by them. Absent ones get another's row."""
+    if not entry or len(entry) % _FACTS.itemsize:
+        return np.zeros(len(stamps), _FACTS)
+    cached = np.frombuffer(entry, _FACTS)
+    return cached.take(cached["stamp"].searchsorted(stamps), mode="clip")
 
 
 def _label_frame(group: list[Sample], stated: Size, actual: Size, findings: Findings) -> Size:
@@ -132,7 +146,7 @@ def _is_turned(path: Path, upright: Size) -> bool:
 
 
 def _to_fractions(sample: Sample, frame: Size) -> None:
-    scale = np.append(1, scale_of(frame))
+    scale = np.array([1, *scale_of(frame)], float)
 
     def scaled(labels: np.ndarray) -> np.ndarray:
         return (labels / scale).astype(np.float32)

@@ -1,5 +1,6 @@
 """A data set's samples and label arrays, and the problems and notes found while reading them."""
 
+import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from pydarknet.model.layers import Size
+from pydarknet.util.files import PathLike
 
 NO_AREA = "Boxes with no area inside their image, dropped"
 POLYGONS = "Polygons, taken as their bounding boxes"
@@ -28,13 +30,14 @@ class Sample:
     image. While `stated_size` is set, they are still in pixels.
     """
 
-    path: Path
+    file: PathLike
+    """The image's path. It is stored as a string, which takes far less memory than `path`."""
     labels: np.ndarray
     difficult: np.ndarray | None = None
     """Labels of objects marked difficult, which count neither for nor against a detector."""
     crowds: np.ndarray | None = None
     """Labels of crowd regions, inside which no detection of their class counts as false."""
-    annotations: Sequence[Path] = ()
+    annotations: Sequence[str] = ()
     """The annotation files that the labels were read from."""
     stated_size: Size | None = None
     """The image size that a pixel-based annotation states. It may be wrong, or 0 by 0."""
@@ -47,6 +50,19 @@ class Sample:
     digest: str = ""
     """A hash of the image file's bytes, for finding duplicates and holding out images."""
     is_jpeg: bool = False
+
+    def __post_init__(self) -> None:
+        self.file = os.fspath(self.file)
+
+    @property
+    def path(self) -> Path:
+        """The image's path."""
+        return Path(self.file)
+
+    @property
+    def is_unlabelled(self) -> bool:
+        """Whether it counts as background only because no file describes it."""
+        return not (self.annotations or len(self.labels))
 
 
 @dataclass

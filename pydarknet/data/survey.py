@@ -48,7 +48,9 @@ class Survey:
 
     def box_sizes(self) -> np.ndarray:
         """Every box's width and height in its image's pixels."""
-        return np.vstack([np.zeros((0, 2)), *(x.labels[:, 3:] * x.size for x in self._samples)])
+        sizes = np.array([sample.size for sample in self._samples], np.float32).reshape(-1, 2)
+        counts = [len(sample.labels) for sample in self._samples]
+        return all_labels(self._samples)[:, 3:] * np.repeat(sizes, counts, 0)
 
     def as_json(self) -> dict[str, Any]:
         """The survey as the dictionary that `check --json` writes."""

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import tempfile
+import tracemalloc
 import zlib
 from pathlib import Path
 
@@ -176,6 +177,28 @@ def test_only_our_own_voc_is_numbered_by_its_classes_file(pets):
     resave("a.xml")
     resave("empty.xml")
     assert dataset_of("voc").names == ["ant", "cat", "dog"]
+
+
+def test_an_image_adds_little_memory():
+    """At these small counts it is about 1,250 bytes. A `Path` for each would add 600 or more."""
+
+    def peak(count):
+        put(f"{count}/classes.txt", "cat")
+        for number in range(count):
+            put(
+                f"{count}/{number}.png",
+                cv2.imencode(".png", noise(str(number))[:2, :2])[1].tobytes(),
+            )
+            put(f"{count}/{number}.txt", "0 .5 .5 .5 .5")
+        tracemalloc.start()
+        try:
+            convert_dataset(str(count), f"out{count}", format="coco", threads=1)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    peak(1)  # For the imports.
+    assert (peak(400) - peak(100)) / 300 < 1700
 
 
 def test_supervision_reads_every_format(pets):

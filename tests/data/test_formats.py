@@ -276,6 +276,15 @@ def test_unchanged_images_are_not_decoded_again(shapes_data, monkeypatch):
     assert [path.name for path in decoded] == ["5.jpg"]
 
 
+@pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: data[::-1]])
+def test_a_damaged_record_of_checked_images_is_ignored(shapes_data, monkeypatch, damage):
+    monkeypatch.setenv("PYDARKNET_CACHE", "cache")
+    before = [(x.path, x.size, x.digest) for x in samples_of(shapes_data, "train")]
+    (entry,) = Path("cache/images").iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert [(x.path, x.size, x.digest) for x in samples_of(shapes_data, "train")] == before
+
+
 @pytest.mark.parametrize("name", ["cvat-export", "paths-from-another-machine", "polygon-labels"])
 def test_data_files_that_have_moved(name, case, cli):
     counts = json.loads(cli(*case(name), "--json", "-").out)

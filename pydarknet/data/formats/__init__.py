@@ -16,8 +16,9 @@ from pydarknet.data.formats.pairing import pair_by_name
 from pydarknet.data.formats.reader import Reader
 from pydarknet.data.formats.tables import ClassTable, TensorFlowCsv
 from pydarknet.data.formats.voc import Voc
+from pydarknet.data.listing import Listing
 from pydarknet.errors import DarknetError, first_few, quote
-from pydarknet.media import images, sources
+from pydarknet.media import images
 from pydarknet.util import files
 
 _FILE_READERS: dict[str, type[Reader]] = {".yaml": DataYaml, ".yml": DataYaml, ".json": CocoJson}
@@ -80,7 +81,7 @@ def _for_file(path: Path, classifier: bool | None) -> Reader:
 
 
 def _for_folder(folder: Path, classifier: bool | None) -> Reader:
-    paths = list(sources.walk(folder))
+    paths = Listing.under(folder)
     readings = {} if classifier else _readings(folder, paths)
     if len(readings) > 1:
         choices = [f"{quote(name)}, for {what}" for name, what in readings.items()]
@@ -89,11 +90,12 @@ def _for_folder(folder: Path, classifier: bool | None) -> Reader:
             + first_few(choices, most=10)
         )
     if readings:
+        del paths  # The reader lists the folder again.
         reader = reader_for(next(iter(readings)), classifier)
         reader.top = reader.top or folder
         return reader
     tables = ClassTable.evidence(paths)
-    picture_folders = {path.parent for path in paths if path.suffix.lower() in images.SUFFIXES}
+    picture_folders = {path.parent for path in paths.ending_in(images.SUFFIXES)}
     # A table with no images beside it may only be an index of a folder for each class.
     if tables and (not classifier or any(path.parent in picture_folders for path in tables)):
         _check_task(ClassTable, tables[0], classifier)
@@ -124,15 +126,15 @@ def _check_task(reader: type[Reader], path: Path, classifier: bool | None) -> No
         raise DarknetError(f"{path} has a class for each image, and a detector needs boxes.")
 
 
-def _has_file_per_image(paths: list[Path]) -> bool:
+def _has_file_per_image(paths: Listing) -> bool:
     """Whether annotation files are named after images, which a classifier has no use for."""
-    annotations = [path for path in paths if path.suffix.lower() in signatures.ANNOTATION_SUFFIXES]
-    pictures = [path for path in paths if path.suffix.lower() in images.SUFFIXES]
+    annotations = paths.ending_in(signatures.ANNOTATION_SUFFIXES)
+    pictures = paths.ending_in(images.SUFFIXES)
     return bool(pair_by_name(annotations, pictures, lambda path: path.stem))
 
 
-def _nothing_known(folder: Path, paths: list[Path]) -> str:
-    unknown = [path for path in paths if path.suffix.lower() in signatures.ANNOTATION_SUFFIXES]
+def _nothing_known(folder: Path, paths: Listing) -> str:
+    unknown = paths.ending_in(signatures.ANNOTATION_SUFFIXES)
     others = f" Files of other formats: {len(unknown):,}, first {unknown[0]}." if unknown else ""
     return (
         f"{folder} holds no labels that we know: no .data file, data.yaml, COCO JSON, Pascal VOC "
@@ -141,7 +143,7 @@ def _nothing_known(folder: Path, paths: list[Path]) -> str:
     )
 
 
-def _readings(folder: Path, paths: list[Path]) -> dict[str, str]:
+def _readings(folder: Path, paths: Listing) -> dict[str, str]:
     """The ways to read a folder as detection data: each DATA argument, with its format's name."""
     readings = {
         str(path): reader.format

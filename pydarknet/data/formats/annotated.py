@@ -21,6 +21,7 @@ from pydarknet.data.formats.splits import (
     splits_by_folder,
     splits_by_name,
 )
+from pydarknet.data.listing import Listing
 from pydarknet.data.samples import Findings, Sample, no_labels
 from pydarknet.errors import DarknetError
 from pydarknet.media import images, saving, sources
@@ -42,8 +43,8 @@ class Annotated(Reader):
 
     def __init__(self, origin: Path) -> None:
         super().__init__(origin)
-        self._paths = list(sources.walk(origin)) if self.top else [origin]
-        self._files = self.evidence(self._paths) if self.top else [origin]
+        self._paths = Listing.under(origin) if self.top else Listing([origin])
+        self._files = list(self.evidence(self._paths)) if self.top else [origin]
         if not self._files:
             raise DarknetError(f"{origin} has no {self.format}.")
         self._declared: dict[str, None] = {}
@@ -59,20 +60,18 @@ class Annotated(Reader):
         return self._division.splits or ["train"]
 
     def names(self) -> list[str] | None:
-        pictures = itertools.chain.from_iterable(self._division.images.values())
-        annotations = filter(None, map(self._annotations.get, pictures))
-        used = {box.name for annotation in annotations for box in annotation.boxes}
-        return [*self._declared, *sorted(used - self._declared.keys())] or None
+        return [*self._declared, *sorted(self._used_names - self._declared.keys())] or None
 
     def numbering(self) -> list[str] | None:
         return self.names() if self._declared else names.numbering(self.names(), self._names_files)
 
     def samples(self, split: str, classes: int | None, findings: Findings) -> list[Sample]:
         class_ids = {name: number for number, name in enumerate(self.names() or ())}
-        pictures = dict.fromkeys(self._division.images.get(split, []))
+        pictures = self._division.images.get(split, Listing())
+        in_split = set(map(str, pictures))
         labelled = []
         for image, annotation in self._annotations.items():
-            if image not in pictures:
+            if str(image) not in in_split:
                 continue
             findings.problems += annotation.problems
             for kind in annotation.notes:
@@ -85,11 +84,18 @@ class Annotated(Reader):
         return [*self._names_files, *self._division.lists]
 
     @functools.cached_property
+    def _used_names(self) -> set[str]:
+        pictures = itertools.chain.from_iterable(self._division.images.values())
+        annotations = filter(None, map(self._annotations.get, pictures))
+        return {box.name for annotation in annotations for box in annotation.boxes}
+
+    @functools.cached_property
     def _names_files(self) -> list[Path]:
         return names.names_files(self._paths)
 
     def _pictures(self) -> list[Path]:
-        return [path for path in self._paths if _is_picture(path) and not saving.mark_of(path)]
+        paths = self._paths.ending_in(images.SUFFIXES)
+        return [path for path in paths if _is_picture(path) and not saving.mark_of(path)]
 
     def _sample(self, image: Path, annotation: Annotation, class_ids: Mapping[str, int]) -> Sample:
         return annotation.sample(image, class_ids)
@@ -104,7 +110,7 @@ class FilePerImage(Annotated):
         if not any(map(_is_picture, self._paths)):  # It is the folder of annotations.
             self._files = [Path(os.path.abspath(path)) for path in self._files]
             top = self.top = Path(os.path.abspath(origin)).parent
-            self._paths = list(sources.walk(top))
+            self._paths = Listing.under(top)
         pictures = self._pictures()
         self._annotations = self._pair(list(map(self._read_or_report, self._files)), pictures)
         file_of = {image: annotation.file for image, annotation in self._annotations.items()}
@@ -114,7 +120,7 @@ class FilePerImage(Annotated):
         by_image = splits_by_folder(top, kept)
         by_file = splits_by_folder(top, self._files)
         by_folder = by_image | {image: by_file[x] for image, x in kept.items() if x in by_file}
-        self._division = Division(self._paths, kept, by_folder)
+        self._division = Division(self._paths, Listing(kept), by_folder.get, annotations=file_of)
         self.findings.include(self._division.findings)
 
     def _read(self, path: Path) -> Annotation:
@@ -168,13 +174,13 @@ class FileOfImages(Annotated):
                 split_of[image] = split
             if len(splits) > 1:
                 self.findings.notes[f"Images in several splits, kept in {split}"].append(str(image))
-        kept = {image: image for image in self._annotations}
+        kept = dict.fromkeys(self._annotations)
         if self.omits_backgrounds:
             # In a folder that several splits share, an unlisted image may be any split's.
             places = {(image.parent, split_of.get(image)) for image in kept}
-            kept |= {x: x for x in pictures if (x.parent, by_folder.get(x)) in places}
+            kept |= dict.fromkeys(x for x in pictures if (x.parent, by_folder.get(x)) in places)
         basis = "file or subset" if any(stated.values()) else "folder"
-        self._division = Division(self._paths, kept, by_folder | split_of, basis)
+        self._division = Division(self._paths, Listing(kept), (by_folder | split_of).get, basis)
         self.findings.include(self._division.findings)
         self.is_one_file = not (self.top or split_of)
 

@@ -86,8 +86,9 @@ class Annotation:
         labels = np.column_stack([[class_ids[box.name] for box in self.boxes], centred])
         is_difficult = np.array([box.is_difficult for box in self.boxes], bool)
         difficult = labels[is_difficult] if is_difficult.any() else None
+        source = (str(self.file),)
         return Sample(
-            image, labels[~is_difficult], difficult, annotations=[self.file], stated_size=self.size
+            image, labels[~is_difficult], difficult, annotations=source, stated_size=self.size
         )
 
 

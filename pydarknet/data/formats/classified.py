@@ -13,6 +13,7 @@ from pydarknet.data.formats.data_file import DataFile
 from pydarknet.data.formats.pairing import ROLE_WORDS, words_of
 from pydarknet.data.formats.reader import Reader
 from pydarknet.data.formats.splits import Division, Folders, folders_below, split_levels
+from pydarknet.data.listing import Listing
 from pydarknet.data.samples import Findings, Sample
 from pydarknet.errors import DarknetError
 from pydarknet.media import sources
@@ -36,9 +37,9 @@ class ClassFolders(Reader):
         self._class_of, split_of = _classes_and_splits(places)
         self._names = sorted(set(self._class_of.values()))
         self._check(places)
-        paths = list(sources.walk(origin))
+        paths = Listing.under(origin)
         self._names_files = names.names_files(paths)
-        self._division = Division(paths, {image: image for image in self._class_of}, split_of)
+        self._division = Division(paths, Listing(self._class_of), split_of.get)
         self.findings = self._division.findings
 
     @property

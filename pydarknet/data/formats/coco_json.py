@@ -6,7 +6,7 @@ import math
 import re
 import reprlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,9 @@ from pydarknet.data.formats import parsing, signatures
 from pydarknet.data.formats.listed_images import image_paths
 from pydarknet.data.formats.reader import Reader
 from pydarknet.data.formats.splits import SPLITS, splits_by_name
+from pydarknet.data.listing import Listing
 from pydarknet.data.samples import Findings, Sample
 from pydarknet.errors import DarknetError, first_few
-from pydarknet.media import sources
 from pydarknet.ops.boxes import enclosing_turned
 from pydarknet.util import files, limits
 
@@ -43,7 +43,7 @@ class CocoJson(Reader):
         self._documents: dict[str, Document] = {}
 
     @classmethod
-    def evidence(cls, paths: Sequence[Path]) -> list[Path]:
+    def evidence(cls, paths: Listing) -> Listing:
         def is_coco(path: Path) -> bool:
             start = files.first_bytes(path)
             is_object = start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{")
@@ -54,8 +54,8 @@ class CocoJson(Reader):
                 is_object and bool(keys & _OWN_KEYS or has_lists) and not signatures.format_of(path)
             )
 
-        named = (path for path in paths if path.suffix.lower() == ".json")
-        return [path for path in named if not path.name.startswith(_OTHER_TASKS) and is_coco(path)]
+        named = paths.ending_in([".json"])
+        return Listing(x for x in named if not x.name.startswith(_OTHER_TASKS) and is_coco(x))
 
     def splits(self) -> list[str]:
         return [split for split in SPLITS if split in self._files]
@@ -125,10 +125,10 @@ class CocoJson(Reader):
                 for image, count in Counter(paths).items()
                 if count > 1
             ]
-            source = (path,)
+            source = (str(path),)
             return [
                 Sample(
-                    path=image,
+                    file=image,
                     labels=rows,
                     crowds=regions if len(regions) else None,
                     annotations=source,
@@ -142,7 +142,7 @@ class CocoJson(Reader):
 
 
 def _by_split(folder: Path) -> dict[str, Path]:
-    paths = CocoJson.evidence(list(sources.walk(folder)))
+    paths = list(CocoJson.evidence(Listing.under(folder)))
     if not paths:
         raise DarknetError(f"{folder} has no COCO JSON.")
     named = splits_by_name(folder, paths)

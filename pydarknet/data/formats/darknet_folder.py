@@ -2,13 +2,13 @@
 
 import itertools
 import os
-from collections.abc import Sequence
 from pathlib import Path
 
 from pydarknet.data.formats import labels, names
 from pydarknet.data.formats.pairing import pair_by_name
 from pydarknet.data.formats.reader import Reader
-from pydarknet.data.formats.splits import Division, splits_by_folder
+from pydarknet.data.formats.splits import Division, split_finder
+from pydarknet.data.listing import Listing
 from pydarknet.data.samples import Findings, Sample
 from pydarknet.media import images, sources
 
@@ -24,31 +24,29 @@ class DarknetFolder(Reader):
 
     def __init__(self, origin: Path, names_file: Path | None = None) -> None:
         super().__init__(origin)
-        paths = list(sources.walk(origin))
-        pictures = sources.in_folder(origin)
-        self._label_files = _label_files(pictures, paths)
-        by_folder = splits_by_folder(origin, pictures)
-        labelled_folders = {image.parent for image in self._label_files}
-        labelled_splits = {by_folder.get(image) for image in self._label_files}
+        pictures = Listing(sources.in_folder(origin))
+        paths = Listing.under(origin)
+        self._label_files = _LabelFiles(pictures, paths)
+        labelled = self._label_files.example_by_folder
+        split_of = split_finder(origin, pictures)
+        labelled_splits = set(map(split_of, labelled.values()))
 
         def is_data(image: Path) -> bool:
-            is_unlabelled_split = by_folder.get(image) not in labelled_splits | {None}
-            return image.parent in labelled_folders or is_unlabelled_split or not labelled_folders
+            is_unlabelled_split = split_of(image) not in labelled_splits | {None}
+            return image.parent in labelled or is_unlabelled_split or not labelled
 
-        kept = {image: image for image in pictures if is_data(image)}
-        self._division = Division(paths, kept, by_folder)
+        self._division = Division(paths, Listing(filter(is_data, pictures)), split_of)
         self.findings = self._division.findings
-        self._names_files = names.names_files([names_file] if names_file else paths)
+        self._names_files = names.names_files(Listing([names_file]) if names_file else paths)
         self._names_files = self._names_files or _names_near_labels(pictures[0])
 
     @classmethod
-    def evidence(cls, paths: Sequence[Path]) -> list[Path]:
-        pictures = [path for path in paths if path.suffix.lower() in images.SUFFIXES]
+    def evidence(cls, paths: Listing) -> Listing:
+        pictures = paths.ending_in(images.SUFFIXES)
         for image in pictures:
-            if found := list(filter(labels.is_label_file, labels.files_of(image))):
+            if found := Listing(filter(labels.is_label_file, labels.files_of(image))):
                 return found
-        elsewhere = (path for found in _label_files(pictures, paths).values() for path in found)
-        return list(itertools.islice(filter(labels.is_label_file, elsewhere), 1))
+        return Listing(itertools.islice(_LabelFiles(pictures, paths).elsewhere.values(), 1))
 
     @property
     def description(self) -> str:
@@ -62,30 +60,33 @@ class DarknetFolder(Reader):
 
     def samples(self, split: str, classes: int | None, findings: Findings) -> list[Sample]:
         pictures = self._division.images[split]
-        return labels.labelled(
-            pictures, classes, findings, files_of=lambda image: self._label_files.get(image, [])
-        )
+        return labels.labelled(pictures, classes, findings, files_of=self._label_files.of)
 
     def own_files(self) -> list[Path]:
         return [*self._names_files, *self._division.lists]
 
 
-def _label_files(pictures: Sequence[Path], paths: Sequence[Path]) -> dict[Path, list[Path]]:
-    """Map each labelled image to its label files: in the usual places, or else matched by name."""
-    found = {image: labels.files_of(image) for image in pictures}
-    used = {os.path.abspath(path) for each in found.values() for path in each}
-    labelled_folders = {image.parent for image, each in found.items() if each}
-    label_folders = {os.path.dirname(path) for path in used}
-    spare = [
-        path
-        for path in paths
-        if path.suffix.lower() == ".txt" and os.path.abspath(path.parent) not in label_folders
-    ]
-    bare = [image for image in pictures if image.parent not in labelled_folders]
-    for path, image in pair_by_name(spare, bare, lambda path: path.stem).items():
-        if labels.is_label_file(path):
-            found[image] = [path]
-    return {image: each for image, each in found.items() if each}
+class _LabelFiles:
+    """Finds the images' label files: in the usual places, or else matched by name."""
+
+    def __init__(self, pictures: Listing, paths: Listing) -> None:
+        self.example_by_folder: dict[Path, Path] = {}
+        """For each folder that has labelled images, one of them."""
+        label_folders = set()
+        for image in pictures:
+            for path in labels.files_of(image):
+                self.example_by_folder.setdefault(image.parent, image)
+                label_folders.add(os.path.dirname(path))
+        texts = paths.ending_in([".txt"])
+        spare = (x for x in texts if os.path.dirname(os.path.abspath(x)) not in label_folders)
+        bare = (image for image in pictures if image.parent not in self.example_by_folder)
+        pairs = pair_by_name(spare, bare, lambda path: path.stem)
+        self.elsewhere = {image: x for x, image in pairs.items() if labels.is_label_file(x)}
+        """The label file of each image that has it in none of the usual places."""
+        self.example_by_folder |= {image.parent: image for image in self.elsewhere}
+
+    def of(self, image: Path) -> list[Path]:
+        return [self.elsewhere[image]] if image in self.elsewhere else labels.files_of(image)
 
 
 def _names_near_labels(image: Path) -> list[Path]:

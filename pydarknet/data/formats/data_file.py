@@ -4,7 +4,6 @@ import functools
 import logging
 import os
 import re
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from typing import NamedTuple
 from pydarknet.data.formats import labels
 from pydarknet.data.formats.reader import Reader
 from pydarknet.data.formats.splits import SPLITS
+from pydarknet.data.listing import Listing
 from pydarknet.data.samples import Findings, Sample
 from pydarknet.errors import DarknetError, suggest
 from pydarknet.util import files, limits
@@ -51,9 +51,9 @@ class DataFile(Reader):
         self._locator.report_moves()
 
     @classmethod
-    def evidence(cls, paths: Sequence[Path]) -> list[Path]:
-        named = (path for path in paths if path.suffix.lower() == ".data")
-        return [path for path in named if re.search(rb"(train|valid)\s*=", files.first_bytes(path))]
+    def evidence(cls, paths: Listing) -> Listing:
+        named = paths.ending_in([".data"])
+        return Listing(x for x in named if re.search(rb"(train|valid)\s*=", files.first_bytes(x)))
 
     def __contains__(self, key: str) -> bool:
         return key in self._entries

@@ -3,19 +3,21 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from pydarknet.data.formats import labels
 from pydarknet.data.formats.reader import Reader
 from pydarknet.data.formats.splits import SPLITS, splits_among
+from pydarknet.data.listing import Listing
 from pydarknet.data.samples import Findings, Sample
 from pydarknet.errors import DarknetError
 from pydarknet.util import files, limits
 from pydarknet.util.locating import Locator, as_path
 from pydarknet.zoo.loading import read_names
 
+SUFFIXES = (".yaml", ".yml")
 _NOTHING: tuple[object, ...] = ("", "~", "null", "Null", "NULL", [], None)
 
 
@@ -40,12 +42,12 @@ class DataYaml(Reader):
             raise DarknetError(f"{origin} has no `train`, `val` or `names`, as a data.yaml does.")
 
     @classmethod
-    def evidence(cls, paths: Sequence[Path]) -> list[Path]:
+    def evidence(cls, paths: Listing) -> Listing:
         def describes_data(path: Path) -> bool:
             keys = keys_of(path)
             return bool(keys & {"names", "nc"} and _split_keys(keys))
 
-        return list(filter(describes_data, paths))
+        return Listing(filter(describes_data, paths.ending_in(SUFFIXES)))
 
     @property
     def has_paths(self) -> bool:
@@ -87,11 +89,12 @@ class DataYaml(Reader):
         return super().classes() or self._stated_count()
 
     def samples(self, split: str, classes: int | None, findings: Findings) -> list[Sample]:
-        images: list[Path] = []
+        images = Listing()
         for source in self._sources(split, must_exist=True):
             earlier = set(map(os.path.abspath, images))  # CVAT lists a subset under two keys.
-            listed = labels.images_in(source, findings)
-            images += [image for image in listed if os.path.abspath(image) not in earlier]
+            for image in labels.images_in(source, findings):
+                if os.path.abspath(image) not in earlier:
+                    images.append(image)
         return labels.labelled(images, classes, findings, keypoints="kpt_shape" in self._entries)
 
     def own_files(self) -> list[Path]:
@@ -137,7 +140,7 @@ class DataYaml(Reader):
 
 def is_yaml(path: Path) -> bool:
     """Whether a path is named like a YAML file."""
-    return path.suffix.lower() in (".yaml", ".yml")
+    return path.suffix.lower() in SUFFIXES
 
 
 def keys_of(path: Path) -> set[str]:

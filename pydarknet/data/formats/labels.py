@@ -1,13 +1,15 @@
 """Finding and parsing Darknet's .txt label files."""
 
+import functools
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from pydarknet.data.formats import signatures
+from pydarknet.data.listing import Listing
 from pydarknet.data.samples import (
     NO_AREA,
     POLYGONS,
@@ -30,16 +32,22 @@ _SIXTH_COLUMN = "Boxes with a sixth column, taken for a score or a track and ign
 
 def candidates(image: Path) -> list[Path]:
     """The paths where an image's label file may be: beside it, or in a parallel labels folder."""
-    *folders, name = Path(os.path.abspath(image)).parts
+    folder, name = os.path.split(os.path.abspath(image))
+    stem, _ = os.path.splitext(name)
+    return [Path(place, f"{stem}.txt") for place in _label_folders(folder)]
+
+
+@functools.lru_cache(256)
+def _label_folders(image_folder: str) -> list[str]:
+    folders = Path(image_folder).parts
     places = [folders]
     lowered = [folder.lower() for folder in folders]
     for usual in ("images", "jpegimages"):
         if usual in lowered:
             last = len(folders) - 1 - lowered[::-1].index(usual)
             spellings = ["labels"] if folders[last].islower() else ["labels", "Labels", "LABELS"]
-            places += [[*folders[:last], name, *folders[last + 1 :]] for name in spellings]
-    stem, _ = os.path.splitext(name)
-    return [Path(*place, f"{stem}.txt") for place in places]
+            places += [(*folders[:last], name, *folders[last + 1 :]) for name in spellings]
+    return [os.path.join(*place) for place in places]
 
 
 def files_of(image: Path) -> list[Path]:
@@ -54,11 +62,11 @@ def is_label_file(path: Path) -> bool:
     return not start or (is_numbers and not signatures.format_of(path))
 
 
-def images_in(source: Path, findings: Findings) -> list[Path]:
+def images_in(source: Path, findings: Findings) -> Listing:
     """The paths of the images under a folder or in a list file. Missing ones become problems."""
     if source.is_dir():
-        return sources.in_folder(source)
-    images = []
+        return Listing(sources.in_folder(source))
+    images = Listing()
     for number, written, found in sources.in_list(source):
         if found is None:
             findings.problems.append(
@@ -70,7 +78,7 @@ def images_in(source: Path, findings: Findings) -> list[Path]:
 
 
 def labelled(
-    images: Sequence[Path],
+    images: Listing,
     classes: int | None,
     findings: Findings,
     *,
@@ -85,7 +93,7 @@ def labelled(
         for other in paths[1:]:
             if not np.array_equal(labels, read(other, classes, Findings(), keypoints)):
                 findings.problems.append(f"{paths[0]} and {other} label one image differently.")
-        samples.append(Sample(image, labels, annotations=paths))
+        samples.append(Sample(image, labels, annotations=tuple(map(str, paths))))
     if images and not any(sample.annotations for sample in samples):
         places = " and ".join(map(str, candidates(images[0])[:2]))
         findings.missing_labels = (

@@ -1,9 +1,10 @@
 """The files in a data set's folder that list its class names."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from pydarknet.data.formats import data_yaml
+from pydarknet.data.listing import Listing
 from pydarknet.errors import DarknetError
 from pydarknet.zoo.loading import read_names
 
@@ -12,18 +13,18 @@ USUAL_NAMES = (NAMES_FILE, "_darknet.labels")
 _OTHER_NAMES = ("labels.txt", "darknet.labels")
 
 
-def names_files(paths: Sequence[Path]) -> list[Path]:
+def names_files(paths: Listing) -> list[Path]:
     """Pick the class names files among `paths`, keeping only those of the likeliest kind.
 
     A .names file ranks low, since a run's backup folder may hold one too.
     """
-    kinds: list[Callable[[Path], bool]] = [
-        lambda path: path.name.lower() in USUAL_NAMES,
-        lambda path: "names" in data_yaml.keys_of(path),
-        lambda path: path.suffix.lower() == ".names",
-        lambda path: path.name.lower() in _OTHER_NAMES,
+    kinds: list[Iterable[Path]] = [
+        _named(paths, USUAL_NAMES),
+        (x for x in paths.ending_in(data_yaml.SUFFIXES) if "names" in data_yaml.keys_of(x)),
+        paths.ending_in([".names"]),
+        _named(paths, _OTHER_NAMES),
     ]
-    return next(filter(None, (list(filter(kind, paths)) for kind in kinds)), [])
+    return next(filter(None, map(list, kinds)), [])
 
 
 def names_in(paths: Sequence[Path]) -> list[str] | None:
@@ -46,6 +47,10 @@ def numbering(names: list[str] | None, paths: Sequence[Path]) -> list[str] | Non
     if listed and set(names or ()) <= set(listed):
         return listed
     return names if names and len(names) == 1 else None
+
+
+def _named(paths: Listing, names: Sequence[str]) -> list[Path]:
+    return [path for path in paths.ending_in(names) if path.name.lower() in names]
 
 
 def _read(path: Path) -> list[str] | None:

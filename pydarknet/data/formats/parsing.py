@@ -5,6 +5,7 @@ import io
 import json
 import math
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
@@ -102,5 +103,5 @@ def is_text(value: object) -> bool:
 
 
 def class_name(text: str) -> str:
-    """A class name on one line, with single spaces between its words."""
-    return " ".join(text.split())
+    """A class name on one line, with single spaces between its words. Equal names share memory."""
+    return sys.intern(" ".join(text.split()))

@@ -1,10 +1,10 @@
 """The base class of the data set readers. They read files in place, and decode no image."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
 
 from pydarknet.data.formats import signatures
+from pydarknet.data.listing import Listing
 from pydarknet.data.samples import Findings, Sample
 
 
@@ -31,9 +31,10 @@ class Reader:
         """Problems and notes about the whole data set. `samples` reports those of a split."""
 
     @classmethod
-    def evidence(cls, paths: Sequence[Path]) -> list[Path]:
+    def evidence(cls, paths: Listing) -> Listing:
         """The files among `paths` which show that a folder is in this reader's format."""
-        return [path for path in paths if signatures.format_of(path) == cls.format]
+        candidates = paths.ending_in(signatures.suffixes_of(cls.format))
+        return Listing(path for path in candidates if signatures.format_of(path) == cls.format)
 
     @property
     def description(self) -> str:

@@ -61,6 +61,11 @@ def format_of(path: Path) -> str | None:
     return next((name for each, name in signatures.items() if re.search(each, start)), None)
 
 
+def suffixes_of(name: str) -> list[str]:
+    """The suffixes of the files in which `format_of` can find this format."""
+    return [suffix for suffix, formats in _SIGNATURES.items() if name in formats.values()]
+
+
 def refuse_formats(paths: Iterable[Path]) -> None:
     """Raise an error naming the format, if any of these files has a signature.
 

@@ -1,13 +1,13 @@
 """Assigning images to the train, valid and test splits, from folder names and list files."""
 
-import itertools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
 from pydarknet.data.formats import labels
 from pydarknet.data.formats.pairing import ROLE_WORDS, words_of
+from pydarknet.data.listing import Listing
 from pydarknet.data.samples import Findings
 from pydarknet.media import images
 from pydarknet.util import files
@@ -15,6 +15,8 @@ from pydarknet.util import files
 SPLITS = ("train", "valid", "test")
 Folders = tuple[str, ...]
 """A relative path, as the names of its folders from the outermost in."""
+SplitOf = Callable[[Path], str | None]
+"""Gives a file's split, or None if it is in none."""
 
 _SPLIT_WORDS = {
     **dict.fromkeys(["train", "training", "trainval", "trainset"], "train"),
@@ -86,14 +88,24 @@ def folders_below(top: Path, path: Path) -> Folders:
     return path.parts[len(top.parts) : -1]
 
 
+def split_finder(top: Path, paths: Iterable[Path]) -> SplitOf:
+    """A function that gives the split whose folder one of these files under `top` lies in."""
+    levels = split_levels({folders_below(top, path) for path in paths})
+    splits = {place: split for place, (_, split) in levels.items()}
+    return lambda path: splits.get(folders_below(top, path))
+
+
 def splits_by_folder(top: Path, paths: Collection[Path]) -> dict[Path, str]:
     """The split of each of the files under `top` that lies in a split's folder."""
-    return _splits_of({path: folders_below(top, path) for path in paths})
+    split_of = split_finder(top, paths)
+    return {path: split for path in paths if (split := split_of(path))}
 
 
 def splits_by_name(top: Path, paths: Collection[Path]) -> dict[Path, str]:
     """The split of each of the files under `top` whose own name, or a folder's, denotes one."""
-    return _splits_of({path: (*folders_below(top, path), path.stem) for path in paths})
+    places = {path: (*folders_below(top, path), path.stem) for path in paths}
+    levels = split_levels(set(places.values()))
+    return {path: levels[place][1] for path, place in places.items() if place in levels}
 
 
 def prevailing(splits: Collection[str | None]) -> str | None:
@@ -101,43 +113,37 @@ def prevailing(splits: Collection[str | None]) -> str | None:
     return next((split for split in _PRECEDENCE if split in splits), None)
 
 
-def _splits_of(places: Mapping[Path, Folders]) -> dict[Path, str]:
-    levels = split_levels(set(places.values()))
-    return {path: levels[place][1] for path, place in places.items() if place in levels}
-
-
 class Division:
     """Assigns a folder's images to splits, by list files and folders that are named after one.
 
     Args:
         paths: Every file in the folder, among which the lists are found.
-        annotations: Each image's annotation file, or the image itself. A list may name either.
-        by_folder: The split of each image that lies in a split's folder.
+        pictures: The images to assign.
+        by_folder: Gives the split of an image that lies in a split's folder.
         basis: What `by_folder` goes by, for messages.
+        annotations: The images' annotation files, which a list may name in their place.
     """
 
     def __init__(
         self,
-        paths: Sequence[Path],
-        annotations: Mapping[Path, Path],
-        by_folder: Mapping[Path, str],
+        paths: Listing,
+        pictures: Listing,
+        by_folder: SplitOf,
         basis: str = "folder",
+        annotations: Mapping[Path, Path] | None = None,
     ) -> None:
         self.findings = Findings()
         self.lists: list[Path] = []
-        self.images: dict[str, list[Path]] = defaultdict(list)
-        self._annotations = annotations
+        self.images: dict[str, Listing] = defaultdict(Listing)
         self._by_folder = by_folder
-        self._basis = basis
-        self._listed: dict[Path, dict[Path, str]] = defaultdict(dict)
-        """For each image, the lists that name it, with their splits."""
-        self._read_lists(_split_lists(paths))
+        self._basis = basis if any(map(by_folder, pictures)) else None
+        listed = self._read_lists(_split_lists(paths), pictures, annotations or {})
 
-        stated = {image: self._stated_split(image) for image in annotations}
-        splits = set(stated.values()) - {None}
-        lists_training = any("train" in each.values() for each in self._listed.values())
+        stated = [self._stated_split(image, listed.get(str(image), {})) for image in pictures]
+        splits = set(stated) - {None}
+        lists_training = any("train" in each.values() for each in listed.values())
         is_complete = lists_training or ("train" in splits and len(splits) > 1)
-        for image, split in stated.items():
+        for image, split in zip(pictures, stated, strict=True):
             if split is None and splits and not is_complete:
                 self.findings.notes["Images in no split, taken for training"].append(str(image))
             if split or not is_complete:
@@ -153,77 +159,87 @@ class Division:
         """A phrase that says how the splits were defined, to append to the format's name."""
         if self.lists:
             return f", split by lists such as {self.lists[0]}"
-        return f", split by {self._basis}" if self._by_folder else ""
+        return f", split by {self._basis}" if self._basis else ""
 
-    def _stated_split(self, image: Path) -> str | None:
-        lists = self._listed.get(image, {})
+    def _stated_split(self, image: Path, lists: Mapping[Path, str]) -> str | None:
         exclusive = {split for path, split in lists.items() if "trainval" not in path.stem.lower()}
-        split = prevailing({*lists.values(), self._by_folder.get(image)})
+        split = prevailing({*lists.values(), self._by_folder(image)})
         if len(exclusive) > 1:
             note = f"Images in the lists of several splits, kept in {split}"
             self.findings.notes[note].append(str(image))
         return split
 
-    def _read_lists(self, lists: Mapping[Path, str]) -> None:
-        under = defaultdict(list)
-        for image in self._annotations if lists else ():
+    def _read_lists(
+        self, lists: Mapping[Path, str], pictures: Listing, annotations: Mapping[Path, Path]
+    ) -> dict[str, dict[Path, str]]:
+        """For each listed image, the lists that name it, with their splits."""
+        under: dict[Path, Listing] = defaultdict(Listing)
+        for image in pictures if lists else ():
             for folder in image.parents:
                 under[folder].append(image)
+        names = {path: _listed_names(path) for path in lists}
+        depth = max((len(name) for each in names.values() for name in each.values()), default=0)
         indices: dict[Path, _Tails] = {}
+        listed: dict[str, dict[Path, str]] = defaultdict(dict)
         for path, split in lists.items():
-            names = _listed_names(path)
             for folder in filter(under.__contains__, path.parents):  # The nearest images first.
                 if folder not in indices:
-                    indices[folder] = _Tails({x: self._annotations[x] for x in under[folder]})
-                matches = {line: indices[folder].find(name) for line, name in names.items()}
+                    indices[folder] = _Tails(under[folder], annotations, depth)
+                matches = {line: indices[folder].find(name) for line, name in names[path].items()}
                 if any(matches.values()):
-                    self._add_list(path, split, matches)
+                    self.lists.append(path)
+                    for found in self._unambiguous(path, matches):
+                        listed[found][path] = split
                     break
+        return listed
 
-    def _add_list(self, path: Path, split: str, matches: Mapping[int, Collection[Path]]) -> None:
-        self.lists.append(path)
+    def _unambiguous(self, path: Path, matches: Mapping[int, list[str]]) -> Iterator[str]:
+        """The image of each line of a list. Lines that match none or several are reported."""
         for line, found in matches.items():
-            first_two = list(itertools.islice(found, 2))
             if not found:
                 self.findings.notes["Lines of lists that name no labelled image"].append(
                     f"{path}:{line}"
                 )
             elif len(found) == 1:
-                self._listed[first_two[0]][path] = split
-            elif not all(image in self._by_folder for image in first_two):
+                yield found[0]
+            elif not all(self._by_folder(Path(image)) for image in found[:2]):
                 self.findings.problems.append(
-                    f"{path}:{line} could be {first_two[0]} or {first_two[1]}. Write its folder."
+                    f"{path}:{line} could be {found[0]} or {found[1]}. Write its folder."
                 )
 
 
 class _Tails:
-    """An index that finds images by the longest matching tail of a path.
+    """An index that finds images by the longest matching tail of a path, of up to `depth` parts.
 
     Lists may hold paths from another machine, whose leading folders differ.
     """
 
-    def __init__(self, annotations: Mapping[Path, Path]) -> None:
-        self._images: dict[Folders, dict[Path, None]] = defaultdict(dict)
-        for image, annotation in annotations.items():
-            for path in (image, annotation):
-                parts = (*path.parts[:-1], path.stem)
-                for start in range(len(parts)):
-                    self._images[parts[start:]][image] = None
+    def __init__(self, pictures: Listing, annotations: Mapping[Path, Path], depth: int) -> None:
+        self._images: dict[str, list[str]] = defaultdict(list)
+        for image in pictures:
+            paths = (image, annotations.get(image, image))
+            names = ((*path.parts[:-1], path.stem)[-depth:] for path in paths)
+            for tail in {tail for name in names for tail in _tails(name)}:
+                self._images[tail].append(str(image))
 
-    def find(self, name: Folders) -> Collection[Path]:
-        tails = (name[start:] for start in range(len(name)))
-        return next((self._images[tail] for tail in tails if tail in self._images), ())
+    def find(self, name: Folders) -> list[str]:
+        return next((self._images[tail] for tail in _tails(name) if tail in self._images), [])
 
 
-def _split_lists(paths: Iterable[Path]) -> dict[Path, str]:
+def _tails(parts: Folders) -> Iterator[str]:
+    """A path's tails as text, longest first."""
+    return ("/".join(parts[start:]) for start in range(len(parts)))
+
+
+def _split_lists(paths: Listing) -> dict[Path, str]:
     """Find the image lists named after a split, skipping label files such as `train1.txt`."""
-    by_folder: dict[Path, dict[str, Path]] = defaultdict(dict)
-    for path in paths:
-        if path.suffix.lower() == ".txt" and path.parent.name not in _OTHER_TASKS:
-            by_folder[path.parent][path.stem] = path
+    by_folder: dict[Path, dict[str, str]] = defaultdict(dict)
+    for path in paths.ending_in([".txt"]):
+        if path.parent.name not in _OTHER_TASKS:
+            by_folder[path.parent][path.stem] = path.name
     named = {
-        by_stem[stem]: split
-        for by_stem in by_folder.values()
+        folder / by_stem[stem]: split
+        for folder, by_stem in by_folder.items()
         for stem, split in sorted(splits_among(by_stem).items())
     }
     return {path: split for path, split in named.items() if not labels.is_label_file(path)}

@@ -1,12 +1,12 @@
 """The reader of Pascal VOC XML annotations, in the devkit's layout or labelImg's."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from pathlib import Path
 
 from pydarknet.data.formats import names, parsing
 from pydarknet.data.formats.annotated import FilePerImage
 from pydarknet.data.formats.annotations import Annotation, Box, bounds
+from pydarknet.data.listing import Listing
 from pydarknet.errors import DarknetError
 from pydarknet.util import files, limits
 from pydarknet.zoo.loading import read_names
@@ -34,21 +34,16 @@ class Voc(FilePerImage):
                 self._declared |= dict.fromkeys(map(parsing.class_name, read_names(path)))
 
     @classmethod
-    def evidence(cls, paths: Sequence[Path]) -> list[Path]:
+    def evidence(cls, paths: Listing) -> Listing:
         """The XML files of each folder in which at least one file is a VOC annotation.
 
         Other folders may hold unrelated XML, such as an editor's settings.
         """
-        by_folder = defaultdict(list)
-        for path in paths:
-            if path.suffix.lower() == ".xml":
-                by_folder[path.parent].append(path)
-        found = []
-        for group in by_folder.values():
-            starts = (files.first_bytes(path).replace(b"\0", b"") for path in group)
-            if any(b"<annotation>" in start or b"<annotation " in start for start in starts):
-                found += group
-        return found
+        by_folder: dict[Path, Listing] = defaultdict(Listing)
+        for path in paths.ending_in([".xml"]):
+            by_folder[path.parent].append(path)
+        groups = (group for group in by_folder.values() if any(map(_is_voc, group)))
+        return Listing(path for group in groups for path in group)
 
     def _read(self, path: Path) -> Annotation:
         root = parsing.read_xml(path, limits.LABEL_FILE_BYTES)
@@ -78,3 +73,8 @@ class Voc(FilePerImage):
             boxes.append(box)
         size = parsing.stated_size(root.findtext("size/width"), root.findtext("size/height"))
         return Annotation(path, root.findtext("filename", "").strip(), size, boxes)
+
+
+def _is_voc(path: Path) -> bool:
+    start = files.first_bytes(path).replace(b"\0", b"")
+    return b"<annotation>" in start or b"<annotation " in start

@@ -83,7 +83,8 @@ def convert_dataset(
             raise DarknetError(f"{out} would have no boxes, so it was not written.")
         with writing.new_folder(out) as folder:
             writer = WRITERS[format](folder.path, names, folder.save)
-            writer.describe(_add_images(writer, splits, levels, findings))
+            _add_images(writer, splits, levels, findings)
+            writer.describe(splits)
             _copy_credits(sources, folder)
     for note in findings.summary():
         log.warning(note)
@@ -159,23 +160,23 @@ def _source(reader: Reader, split: str | None, levels: Levels | None) -> SourceS
     return SourceSet(reader.origin, list(map(_tidy, names)), list(map(_tidy, order)), splits)
 
 
-def _add_images(
-    writer: Writer, splits: Splits, levels: Levels | None, findings: Findings
-) -> Splits:
-    """Write every image with its labels, and return the samples as the writer placed them."""
-    listed = [(split, sample) for split, samples in splits.items() for sample in samples]
+def _add_images(writer: Writer, splits: Splits, levels: Levels | None, findings: Findings) -> None:
+    """Write every image with its labels, and give each sample its path in the new set."""
+
+    def load(entry: tuple[str, Sample]) -> tuple[str, Sample, ImageFile]:
+        split, sample = entry
+        return split, sample, ImageFile.of_file(sample.path, levels)
+
+    entries = ((split, sample) for split, samples in splits.items() for sample in samples)
     cores = machine.cores()
-    images = ahead(lambda x: ImageFile.of_file(x[1].path, levels), listed, 2 * cores, cores)
-    placed: dict[str, list[Sample]] = {split: [] for split in splits}
-    shown = progress.track(images, "Writing", len(listed))
-    for (split, sample), image in zip(listed, shown, strict=True):
-        placed[split].append(writer.add(split, sample, image))
+    loaded = ahead(load, entries, 2 * cores, cores)
+    for split, sample, image in progress.track(loaded, "Writing", sum(map(len, splits.values()))):
         if not image.is_copy:
             findings.notes["Images saved anew, as upright 8-bit JPEG or PNG"].append(
                 str(sample.path)
             )
         _note_ignored_boxes(sample, writer.ignored_as, findings)
-    return placed
+        sample.file = writer.add(split, sample, image).file
 
 
 def _note_ignored_boxes(sample: Sample, written_as: str | None, findings: Findings) -> None:
@@ -192,8 +193,8 @@ def _copy_credits(sources: Iterable[SourceSet], folder: writing.NewFolder) -> No
     namer = Namer(folder.path)
     homes = (x.origin if x.origin.is_dir() else x.origin.parent for x in sources)
     for home in dict.fromkeys(homes):
-        with files.reporting(home):
-            paths = sorted(path for path in home.iterdir() if _CREDITS.fullmatch(path.name))
+        with files.reporting(home), os.scandir(home) as entries:
+            paths = sorted(home / x.name for x in entries if _CREDITS.fullmatch(x.name))
         for path in paths:
             if path.is_file() and not is_label_file(path):  # Such as those of licence plates.
                 contents = files.read_bytes(path, limits.TEXT_BYTES)

@@ -99,8 +99,9 @@ def merge(
                     twin.absorb(split, sample, findings)
                 if sample.digest not in earlier:
                     own.append(_Entry(split, sample))
-        for entry in own:  # Only now, since the copies within one set are kept.
-            earlier[entry.sample.digest].append(entry)
+        if source is not sources[-1]:
+            for entry in own:  # Only now, since the copies within one set are kept.
+                earlier[entry.sample.digest].append(entry)
         entries += own
     splits = {split: [x.sample for x in entries if x.split == split] for split in SPLITS}
     return {split: samples for split, samples in splits.items() if samples}

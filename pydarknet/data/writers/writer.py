@@ -45,7 +45,7 @@ class Writer:
     def add(self, split: str, sample: Sample, image: ImageFile) -> Sample:
         """Write one image and any label file of its own. Returns it with its path in the set."""
         stem = self._namer(self.image_folder(split)).claim(_portable_stem(sample.path.stem))
-        placed = replace(sample, path=stem.with_name(stem.name + image.suffix))
+        placed = replace(sample, file=stem.with_name(stem.name + image.suffix))
         # An image without its labels would count as background, so it comes last.
         self._write(self.label_files(split, placed))
         self._save(self._folder / placed.path, [image.data])
