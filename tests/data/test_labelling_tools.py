@@ -252,6 +252,21 @@ def test_a_table_as_a_spreadsheet_saves_it():
     assert only_image() == ([["cat", 1, 2, 30.5, 40]], {})
 
 
+def test_a_table_that_names_its_separator_and_lacks_some_sizes():
+    pictures("set/a.jpg")
+    rows = ["a.jpg,,,cat,2,4,60,80", "a.jpg,960,640,cat,2,4,900,80", "a.jpg,n/a,,dog,2,4,60,80"]
+    put("set/a.csv", "sep=;\r\n" + (HEADER + "\n".join(rows)).replace(",", ";"))
+    assert only_image()[0] == [["cat", 1, 2, 30, 40], ["cat", 1, 2, 450, 40], ["dog", 1, 2, 30, 40]]
+
+
+@pytest.mark.parametrize("write", [*OF_BOXES, writers.roboflow_classes])
+def test_an_accent_is_joined_to_its_letter(write):
+    pictures("source/a.jpg", "source/b.jpg")
+    boxes = {Path("source/a.jpg"): [BOX], Path("source/b.jpg"): [[1, *BOX[1:]]]}
+    data = write({"train": boxes}, ["cafe\u0301", "tea"])
+    assert dataset_of(data, classifier=None).names == ["caf\u00e9", "tea"]
+
+
 def test_an_image_does_not_borrow_another_splits_namesake():
     pictures("set/train/a.jpg", "set/valid/a.jpg", "set/valid/b.jpg")
     for split in ("train", "valid"):

@@ -39,7 +39,7 @@ class Cvat(FileOfImages):
         if root.find("image") is None:
             raise DarknetError(f"{path} is not CVAT's XML for images: it lists none.")
         for label in root.iterfind("meta/*/labels/label"):
-            name = parsing.class_name(label.findtext("name", ""))
+            name = parsing.composed_class_name(label.findtext("name", ""))
             is_keypoint = label.find("parent") is not None
             if name and not is_keypoint and label.findtext("type") not in _LEFT_OUT:
                 self._declared[name] = None
@@ -76,7 +76,7 @@ def _box(element: Element) -> Box:
     def numbers(*keys: str) -> list[float]:
         return [parsing.number(element.get(key)) for key in keys]
 
-    name = parsing.class_name(element.get("label", ""))
+    name = parsing.composed_class_name(element.get("label", ""))
     rotation = parsing.number(element.get("rotation") or 0)
     if element.tag == "box":
         return Box(name, bounds(numbers("xtl", "ytl", "xbr", "ybr")), rotation)

@@ -73,7 +73,7 @@ class Labelme(FilePerImage):
 def _shape(entry: dict[str, Any], kind: str, where: str) -> Shape:
     label: Any = entry.get("label")
     box = Box(
-        name=parsing.class_name(label) if parsing.is_text(label) else "",
+        name=parsing.composed_class_name(label) if parsing.is_text(label) else "",
         corners=_corners(kind, _coordinates(entry.get("points"))),
         is_difficult=entry.get("difficult") is True,
     )

@@ -6,6 +6,7 @@ import json
 import math
 import re
 import sys
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
@@ -53,11 +54,12 @@ def read_csv(path: Path) -> Iterator[tuple[int, list[str]]]:
     """Yield the line number and the trimmed cells of each row that is not blank.
 
     The first is the header, and every row has as many cells. Spreadsheets may separate them by
-    semicolons or tabs, and add empty columns.
+    semicolons or tabs, name the separator in a line of its own, and add empty columns.
     """
     text = files.read_text(path)
     if "\0" in text:
         raise DarknetError(f"{path} is not CSV: it holds NUL characters.")
+    text = re.sub(r'(?i)\A"?sep=[,;\t]"?(?=[\r\n])', "", text)
     first_line = next(iter(text.lstrip()[:1000].splitlines()), "")
     delimiter = max(",;\t", key=first_line.strip().count)
     rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
@@ -105,3 +107,11 @@ def is_text(value: object) -> bool:
 def class_name(text: str) -> str:
     """A class name on one line, with single spaces between its words. Equal names share memory."""
     return sys.intern(" ".join(text.split()))
+
+
+def composed_class_name(text: str) -> str:
+    """A `class_name` whose accents are joined to their letters, so that `é` has one spelling.
+
+    VOC and COCO do without, since it could renumber the classes of a model trained on them.
+    """
+    return class_name(unicodedata.normalize("NFC", text))

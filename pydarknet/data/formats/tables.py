@@ -38,7 +38,9 @@ class TensorFlowCsv(FileOfImages):
                 raise DarknetError(f"{path}:{line}: this row has no filename.")
             size = parsing.stated_size(row.get("width"), row.get("height"))
             annotation = annotations.setdefault(name, Annotation(path, name, size))
-            if size != annotation.size:
+            if not all(annotation.size):
+                annotation.size = size
+            elif all(size) and size != annotation.size:
                 annotation.problems.append(
                     f"{path}:{line}: width and height are the image's, and differ from those in "
                     f"an earlier row of {name}."
@@ -68,7 +70,7 @@ def _columns(path: Path, header: list[str]) -> dict[str, int]:
 
 def _add_box(annotation: Annotation, row: Mapping[str, str], where: str) -> None:
     left, top, right, bottom = (parsing.number(row[edge]) for edge in _EDGES)
-    box = Box(parsing.class_name(row["class"]), (left, top, right, bottom))
+    box = Box(parsing.composed_class_name(row["class"]), (left, top, right, bottom))
     if not box.is_valid:
         annotation.problems.append(
             f"{where}: a box needs a class, and four numbers with a point for decimals."
@@ -96,7 +98,7 @@ class ClassTable(FileOfImages):
             raise DarknetError(f"{path} needs a first row that names filename, and each class.")
         column = headings.index("filename")
         del header[column]
-        names = list(map(parsing.class_name, header))
+        names = list(map(parsing.composed_class_name, header))
         if not (all(names) and len(set(names)) == len(names) > 1):
             raise DarknetError(f"{path} needs two or more classes, each with a name of its own.")
         self._declared |= dict.fromkeys(names)
