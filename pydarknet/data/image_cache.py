@@ -1,5 +1,6 @@
 """A size-limited cache of decoded training images, shared between the loader's processes."""
 
+import ctypes
 import math
 import os
 import sys
@@ -23,6 +24,7 @@ _OVERSAMPLING = 2
 """A JPEG is never decoded at less than this many times the resolution that is needed."""
 _HEADER_BYTES = 4
 """Bytes reserved before each cached image for its mean colour."""
+_MFD_CLOEXEC = 1
 
 
 class Decoded(NamedTuple):
@@ -62,12 +64,20 @@ def _shared_arena(size: int) -> Arena:
     if sys.platform != "linux":
         return Arena(size)
     with ExitStack() as stack:
-        descriptor = os.memfd_create("pydarknet")
+        descriptor = _memory_file()
         stack.callback(os.close, descriptor)
         os.ftruncate(descriptor, size)
         arena = Arena(size, descriptor)
         weakref.finalize(arena, stack.pop_all().close)
     return arena
+
+
+def _memory_file() -> int:
+    """Open a memfd. Pythons that were built for an old glibc have no `os.memfd_create`."""
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"pydarknet", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), "memfd_create failed")
+    return descriptor
 
 
 class ImageCache:
