@@ -1,4 +1,6 @@
-"""`pydarknet dataset` on 10,000 and 100,000 tiny images: CPU time and peak memory.
+"""`pydarknet dataset` on 100 to 100,000 tiny images: CPU time and peak memory.
+
+`check` also reads the smaller results back, which shows what an image costs in each format.
 
 python benchmarks/datasets.py [FORMAT...]
 """
@@ -14,7 +16,7 @@ import cv2
 import numpy as np
 from common import command, markdown
 
-COUNTS = 10_000, 100_000
+COUNTS = 100, 10_000, 100_000
 LABELS = "0 0.25 0.25 0.2 0.3\n1 0.5 0.5 0.4 0.4\n2 0.75 0.7 0.3 0.2\n"
 
 
@@ -47,5 +49,7 @@ for count in COUNTS:
         for format in sys.argv[1:] or ["darknet", "yaml", "coco", "voc"]:
             figures = measure("dataset", source, out, "--format", format)
             rows.append([f"dataset, {format}", f"{count:,}", *figures])
+            if count < max(COUNTS):
+                rows.append([f"check, {format}", f"{count:,}", *measure("check", out)])
             shutil.rmtree(out)
-markdown(["Command", "Images", "CPU seconds", "Peak MB"], sorted(rows))
+markdown(["Command", "Images", "CPU seconds", "Peak MB"], sorted(rows, key=lambda row: row[0]))
