@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from pydarknet.data.dataset import Dataset, lack_of
-from pydarknet.data.design import advice
 from pydarknet.data.samples import all_labels, extents_of
 from pydarknet.model.graph import Graph, format_size
 from pydarknet.model.weights import numbered_names
@@ -37,6 +36,8 @@ class Survey:
             )
         self._note_absent_classes()
         if graph:
+            from pydarknet.data.design import advice  # It imports torch, which takes seconds.
+
             self._compare_with(graph)
             if remedy := advice(graph, self.splits.get("train", []), dataset.origin):
                 self.notes.append(remedy)

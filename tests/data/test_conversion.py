@@ -201,6 +201,11 @@ def test_an_image_adds_little_memory():
     assert (peak(400) - peak(100)) / 300 < 1700
 
 
+def test_checking_leaves_torch_alone(pets):
+    imports = run_python("-X", "importtime", "-m", "pydarknet", "check", pets).stderr
+    assert "pydarknet.data.survey" in imports and "torch" not in imports
+
+
 def test_supervision_reads_every_format(pets):
     sv = pytest.importorskip("supervision")
     for format in WRITERS:
