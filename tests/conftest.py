@@ -267,7 +267,8 @@ def assert_same(a, b):
 def run_python(*arguments, status=0, **settings):
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, **settings)
-    assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr and "nanobind: leaked" not in done.stderr, done.stderr
     return done
 
 

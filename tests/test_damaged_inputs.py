@@ -156,7 +156,10 @@ def save_with(change, as_port):
         (lambda x: x.to_sparse(), "bias is a sparse tensor"),
         (lambda x: x[None].to_sparse_csr(), "bias is a sparse tensor"),
         (lambda x: x.to("meta"), "bias is a meta tensor"),
-        (lambda x: torch.nested.nested_tensor([x]), "bias is a nested tensor"),
+        (
+            lambda x: torch.nested.nested_tensor([x]),
+            "bias is a nested tensor|_rebuild_nested_tensor",
+        ),
         (lambda x: x * 1j, "bias is a tensor of torch.complex64"),
         (lambda x: x.to(torch.int8), "bias is a tensor of torch.int8"),
         (lambda x: torch.quantize_per_tensor(x, 1, 0, torch.qint8), "a tensor of torch.qint8"),

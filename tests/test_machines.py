@@ -1,5 +1,6 @@
 """Containers, odd runtimes and long-lived programs."""
 
+import functools
 import gc
 import glob
 import os
@@ -109,10 +110,18 @@ def test_the_image_cache_keeps_out_of_dev_shm():
     assert memory.is_shared and "memfd:" in mapping
 
 
+@pytest.fixture
+def forked_workers(monkeypatch):
+    """Only a forked worker has a test's patches."""
+    forking = functools.partial(loader.DataLoader, multiprocessing_context="fork")
+    monkeypatch.setattr(loader, "DataLoader", forking)
+
+
 @linux_only
 @pytest.mark.parametrize("fault", ["full", "refused"])
-def test_batches_go_by_pipe_when_they_cannot_be_shared(fault, shapes_data, monkeypatch):
+def test_batches_go_by_pipe_when_they_cannot_be_shared(fault, shapes_data, monkeypatch, request):
     alone = train(shapes_data, SMALL, backup="alone", workers=0).weights
+    request.getfixturevalue("forked_workers")
 
     def refuse(_):
         if fault == "full":  # Not even tried: the first write would be a bus error.
@@ -126,7 +135,7 @@ def test_batches_go_by_pipe_when_they_cannot_be_shared(fault, shapes_data, monke
 
 
 @linux_only
-def test_a_worker_that_dies(shapes_data, cli, monkeypatch):
+def test_a_worker_that_dies(shapes_data, cli, monkeypatch, forked_workers):
     monkeypatch.setattr(loader.Batches, "__getitem__", lambda *_: os._exit(1))
     assert "fewer --workers" in cli("train", shapes_data, SMALL, "--workers", 1, status=1).err
 

@@ -124,11 +124,17 @@ def _without_secrets(message: str, arguments: Sequence[str]) -> str:
     return message
 
 
+def _skip_last_collection() -> None:
+    """Leave objects uncollected at exit, unless Triton is loaded, which would call them leaks."""
+    if "triton" not in sys.modules:
+        gc.freeze()
+
+
 def _set_up_process() -> None:
     """Set up garbage collection, logging and output, which a library must leave to its caller."""
     # Searching all of torch's objects for garbage is slow, while importing and at exit.
     gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
     log = logging.getLogger("pydarknet")
     log.handlers = [Messages()]
     log.setLevel(logging.INFO if is_leader() else logging.ERROR)

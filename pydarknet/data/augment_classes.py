@@ -66,7 +66,7 @@ class ClassAugmenter(Augmenter):
         left, top, right, bottom = window
         class_id = self._paste(under.pixels, window)
         rest = 0, 0, width - (right - left) * (bottom - top) / height, height
-        return Scene(under.pixels, np.array([rest, window]), np.append(under.class_ids, class_id))
+        return Scene(under.pixels, np.array([rest, window]), np.array([*under.class_ids, class_id]))
 
     def _paste(self, canvas: np.ndarray, window: Rect) -> float:
         """Fill a window from another image. Returns that image's class."""

@@ -177,7 +177,7 @@ class MeanAveragePrecision:
         classes = list(map(self._class_report, self.names, np.split(by_class, ends), self._truths))
         shown = entries[self._passes(entries)]
         # Each score is tried as a threshold that only higher scores pass, so ties stay together.
-        thresholds = np.append(entries["score"], 0)
+        thresholds = np.pad(entries["score"], (0, 1))
         f1 = _f1(entries, self._truths.sum(), thresholds)
         return Report(
             tp=sum(each.tp for each in classes),

@@ -94,12 +94,8 @@ class TrainStep:
     ) -> Outcome:
         """Run iteration n, on a mini-batch per entry of `slots`."""
         if self.group.device.type == "cpu":
-            memory.reserve(self._footprint)
-        with threads.limited(self._team.size):
-            return self._iteration(n, batches, wants_to_stop)
-
-    def _iteration(self, n: int, batches: Iterable[MiniBatch], wants_to_stop: bool) -> Outcome:
-        with compiler_errors():
+            memory.reserve(self._footprint)  # Each time, since validation trims the heap.
+        with compiler_errors(), threads.limited(self._team.size):
             readings = self.backward(n, batches, wants_to_stop)
         total, *parts, stop_votes, overflow = readings.tolist()
         if not math.isfinite(total):
@@ -107,7 +103,8 @@ class TrainStep:
         if overflow:
             self.optimizer.skip()
         else:
-            self.optimizer.step(n)
+            with threads.limited(self._team.size):
+                self.optimizer.step(n)
         return Outcome(parts, is_stopping=stop_votes > 0)
 
     def backward(self, n: int, batches: Iterable[MiniBatch], wants_to_stop: bool = False) -> Tensor:

@@ -43,7 +43,8 @@ def test_forward(tiny, dog, opencv):
                 output, opencv[f"{kind}_{name}"], atol=1e-4, rtol=0, strict=True
             )
     assert isinstance(outputs, tuple) and net.getPerfProfile()[0] > 0
-    np.testing.assert_allclose(net.forward(), outputs[-1], atol=1e-5)
+    # Both are asked anew, since a set of outputs is tuned for the first size that it meets.
+    np.testing.assert_array_equal(net.forward(), net.forward(names)[-1])
     assert net.forward("leaky_1").shape == (2, 32, 128, 160)
 
 

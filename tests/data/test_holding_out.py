@@ -105,6 +105,10 @@ def test_a_run_from_before_groups_keeps_its_split(monkeypatch):
         train("set.data", SMALL, resume=True, iterations=iterations)
         assert measured[-1] == {name for name, x in hashes.items() if int(x, 16) % 5 == 0}
         assert not kept_groups("backup", None) and not kept_groups(SMALL, trained.weights)
-    old = {name for name, x in hashes.items() if int(x, 16) % 5 == 0}
-    assert len(old) != 4
-    assert evaluate("set/train", "backup", names=["a", "b", "c"]).images == len(old)
+
+    def measure(predictor, dataset, **options):
+        measured.append({sample.path.stem for sample in dataset.samples})
+
+    monkeypatch.setattr("pydarknet.evaluation.evaluate.measure", measure)
+    evaluate("set/train", "backup")
+    assert measured[-1] == measured[-2] != measured[0]

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from pydarknet import DarknetError, Detector, Loss, TrainingSet, train
 from pydarknet.runtime import compiling, devices
 from pydarknet.runtime.cuda import installation
+from pydarknet.training import loss
 from pydarknet.zoo.loading import load_graph
 
 PYPI_BUILD = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
@@ -83,8 +84,7 @@ def test_a_hidden_card_goes_unmentioned(machine, monkeypatch, caplog):
     assert devices.choose_device().type == "cpu" and not caplog.records
 
 
-def test_the_advice_names_the_tested_torch():
-    assert f"torch=={installation._TORCH}\n" == (ROOT / "constraints.txt").read_text()
+def test_the_advice_is_the_readmes():
     assert f"torch=={installation._TORCH}+cu126" in (ROOT / "README.md").read_text("utf-8")
 
 
@@ -104,9 +104,7 @@ def test_a_compiler_that_fails(shapes_data, monkeypatch):
     if not graphs:
         pytest.skip("torch.compile does nothing here")
     monkeypatch.setattr(torch, "compile", lambda function: compile(function, backend=backend))
-    monkeypatch.setattr(
-        "pydarknet.training.recipe.Recipe.loss", lambda _, network, __: Loss(network)
-    )
+    monkeypatch.setattr(loss, "_compiled", loss._compiled.__wrapped__)  # No other test gets it.
     with pytest.raises(DarknetError, match="leave --compile out"):
         train(shapes_data, SMALL, compile=True)
 

@@ -3,6 +3,7 @@
 import sys
 import types
 from collections import OrderedDict
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from conftest import ROOT, SHAPES, SHAPES_PICTURE, assert_same
 from torch import nn
 
 from pydarknet import DarknetError, Detector, Network
+from pydarknet.model.formats import old_torch
 
 CFG = ROOT / "examples/shapes.cfg"
 PORTS = {
@@ -92,3 +94,41 @@ def test_others_are_told_what_they_are(monkeypatch):
         torch.save(contents, "other.pt")
         with pytest.raises(DarknetError, match=message):
             Detector.load(CFG, "other.pt")
+
+
+def save_as_before_1_6(contents):
+    torch.save(contents, "old.pt", _use_new_zipfile_serialization=False)
+
+
+def test_an_old_file_gives_the_tensors_that_were_saved():
+    whole = torch.randn(4, 6)
+    state = {
+        "turned": whole.T,
+        "part": whole[1:, 2::2],
+        "half": whole.half(),
+        "parameter": nn.Parameter(whole + 1),
+        "count": torch.tensor(7),
+        "empty": torch.zeros(0),
+    }
+    save_as_before_1_6({"score": np.float64(0.5), "optimizer": {"state": state}, "model": state})
+    torch.testing.assert_close(old_torch.load("old.pt")["model"], state, atol=0, rtol=0)
+
+
+def test_an_old_file_runs_no_code():
+    class Maker:
+        def __reduce__(self):
+            return Path.mkdir, (Path("made"),)
+
+    save_as_before_1_6({"model": Maker()})
+    with pytest.raises(DarknetError, match="pickled objects"):
+        Detector.load(CFG, "old.pt")
+    assert not Path("made").exists()
+
+
+def test_an_old_file_that_is_cut_short():
+    save_as_before_1_6(ported("ultralytics").state_dict())
+    whole = Path("old.pt").read_bytes()
+    for length in (5, 200, 3000, len(whole) - 1):
+        Path("old.pt").write_bytes(whole[:length])
+        with pytest.raises(DarknetError, match="damaged"):
+            Detector.load(CFG, "old.pt")

@@ -90,10 +90,14 @@ def _foreign(path: files.PathLike, reason: str) -> DarknetError:
 def _load(path: files.PathLike) -> object:
     import torch
 
+    from pydarknet.model.formats import old_torch
+
     kind = files.kind_of(path)
     if kind not in (None, files.ZIP):
         raise _foreign(path, f"It is {kind}")
     try:
+        if kind is None:
+            return old_torch.load(path)
         with torch.serialization.safe_globals(_numpy_numbers()):
             return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # Unpickling foreign bytes can raise anything.
