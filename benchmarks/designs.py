@@ -114,7 +114,7 @@ def parse_options():
     parser.add_argument("rows", nargs="*", help=f"Any of: {' '.join(GROUPS | ROWS)}. Default: all.")
     parser.add_argument("--shared", type=lambda text: Path(text).resolve(), default=SHARED)
     parser.add_argument("--device")
-    parser.add_argument("--precision", default="bf16")
+    parser.add_argument("--precision", help="The default is the fast recipe's.")
     parser.add_argument("--seeds", type=int, default=3, help="How many.")
     parser.add_argument("--jobs", type=int, default=1, help="Runs at once.")
     parser.add_argument("--threads", type=int, default=1, help="For each run.")
