@@ -1,11 +1,11 @@
-"""Training on our kernels, against torch in float64 and against Darknet's recorded updates."""
+"""Training on our kernels, against torch in float64."""
 
 import numpy as np
 import pytest
 import torch
-from conftest import RECORDS, graph_of, random_network, same, slow, variant
+from conftest import graph_of, random_network, same, slow, variant
 
-from pydarknet import Network, train
+from pydarknet import train
 from pydarknet.runtime.cpu import costs
 from pydarknet.runtime.cpu.autograd import network as stand_ins
 from pydarknet.runtime.cpu.autograd.network import with_kernels
@@ -14,10 +14,7 @@ from pydarknet.runtime.cpu.kernels.activations import ACTIVATIONS
 from pydarknet.runtime.cpu.kernels.schemes import SCHEMES
 from pydarknet.runtime.cpu.memory import dense
 from pydarknet.runtime.cpu.threads import Team, exactly
-from pydarknet.runtime.distributed import ALONE
 from pydarknet.training import cmbn
-from pydarknet.training.step import TrainStep
-from pydarknet.zoo.loading import load_weights
 
 CONV = "[conv] pad=1 batch_normalize=1 activation=mish "
 MIXED = (
@@ -187,24 +184,6 @@ def test_a_users_hook_sees_its_layer():
     network.blocks[0].conv.register_forward_hook(lambda _, x, y: shapes.append(y.shape))
     module(torch.rand(2, 3, 32, 32))
     assert shapes == [(2, 16, 32, 32)]
-
-
-@pytest.mark.parametrize("name", ["yolov4", slow("yolov3"), slow("new-coords")])
-def test_darknets_updates(name):
-    cfg = RECORDS / f"steps/{name}.cfg"
-    case = np.load(cfg.with_suffix(".npz"))
-    network = Network.load(cfg, cfg.with_suffix(".before.weights"))
-    images = torch.tensor(case["pixels"]) / 255
-    images = images.permute(0, 3, 1, 2) if images.shape[3] == 3 else images
-    truth = torch.tensor(case["truth"])
-    batches = [
-        (images[i : i + 2], truth[truth[:, 0] // 2 == i // 2] - torch.eye(6)[0] * i) for i in (0, 2)
-    ]
-    step = TrainStep(network, ALONE)
-    for n in range(1, 9):
-        step(n, batches)
-    for key, expected in load_weights(cfg, cfg.with_suffix(".after.weights")).tensors.items():
-        np.testing.assert_allclose(network.weights().tensors[key], expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("recipe", ["darknet", slow("fast")])

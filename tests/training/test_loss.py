@@ -1,6 +1,7 @@
 """Deltas, updates and learning rates, against what Darknet computed."""
 
 import json
+import math
 
 import numpy as np
 import pytest
@@ -65,7 +66,9 @@ def test_loss_never_reads_a_value(cfg):
 
 
 @pytest.mark.parametrize("cfg", records("steps/*.cfg"))
-def test_eight_updates(cfg):
+@pytest.mark.parametrize("least_work", [0, math.inf], ids=["kernels", "torch"])
+def test_eight_updates(cfg, least_work, monkeypatch):
+    monkeypatch.setattr("pydarknet.runtime.cpu.autograd.network.LEAST_WORK", least_work)
     case = np.load(cfg.with_suffix(".npz"))
     network = Network.load(cfg, cfg.with_suffix(".before.weights"))
     images = torch.tensor(case["pixels"]) / 255

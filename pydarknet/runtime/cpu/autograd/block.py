@@ -27,7 +27,7 @@ class TrainedBlock:
         self._block = block
         self._conv = conv
         self._taped = Taped(arenas)
-        self._ones = torch.ones(block.layer.filters)
+        self._ones = block.conv.weight.new_ones(block.layer.filters)
 
     def __call__(self, x: Tensor) -> Tensor:
         conv, norm = self._block.conv, self._block.norm
@@ -44,7 +44,7 @@ class TrainedBlock:
     def forward(self, x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor) -> list[Tensor]:
         """The output, and what the backward pass needs besides: `raw` and the statistics."""
         raw = self._conv.empty_output(x) if self._conv else x
-        statistics = torch.empty(2, len(bias), dtype=torch.float32)
+        statistics = bias.new_empty(2, len(bias))
         self._taped(self._convolve_and_measure, self.is_measuring, x, weight, raw, statistics)
         self._settle(statistics, count=raw.numel() // len(bias))
         out = empty_map(*raw.shape, dtype=raw.dtype)
@@ -58,7 +58,7 @@ class TrainedBlock:
         x, weight, _, bias, raw, _ = saved
         conv = self._conv
         of_raw = empty_map(*raw.shape, dtype=raw.dtype)
-        of_norm = torch.empty(2, len(bias), dtype=torch.float32)
+        of_norm = bias.new_empty(2, len(bias))
         of_x, of_weight = conv.empty_gradients(x, weight, needs) if conv else (None, None)
         outputs = of_raw, of_norm, of_x, of_weight
         self._taped(self._backward, is_measuring, gradient, *saved, *outputs)

@@ -152,7 +152,8 @@ class TrainedDepthwise(TrainedConv):
 
 def _no_weights(layer: Convolutional) -> tuple[Tensor, Tensor]:
     """Weights on the meta device, and a bias of zeros."""
-    return torch.empty(layer.kernel_shape, device="meta"), torch.zeros(layer.filters)
+    weight = torch.empty(layer.kernel_shape, dtype=torch.float32, device="meta")
+    return weight, torch.zeros(layer.filters, dtype=torch.float32, device="cpu")
 
 
 def _bare(layer: Convolutional) -> Convolutional:

@@ -30,7 +30,7 @@ class TrainedDropout:
     def __call__(self, x: Tensor) -> Tensor:
         if not self._block.training:
             return x
-        seeds = torch.empty(LANES, dtype=torch.int32).random_().view(torch.float32)
+        seeds = torch.empty(LANES, dtype=torch.int32, device="cpu").random_().view(torch.float32)
         return _Drop.apply(x, seeds, self._block.layer.probability)
 
 
