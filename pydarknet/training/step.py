@@ -82,7 +82,7 @@ class TrainStep:
         self._frozen: int | None = None
         self._parallel: Any = None
         self._footprint = Footprint(self.recipe, group, self.dtype).total
-        self._team = threads.Team(torch.get_num_threads())
+        self._team = threads.Team(torch.get_num_threads(), threads.IdleMeter())
         self._loss_threads = threads_for(sum(work_of(x, size) for x in network.graph.heads))
         self._model: nn.Module = self.network
         if device.type == "cpu":

@@ -4,6 +4,7 @@ import itertools
 import sys
 import threading
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from pydarknet.media import images
 from pydarknet.runtime.cpu.kernels.kernel import Buffer, Dynamic, Kernel
 from pydarknet.runtime.cpu.kernels.tracing import call, when
 from pydarknet.runtime.cpu.kernels.worker import Worker
-from pydarknet.runtime.cpu.threads import Passes, Team, limited, side_by_side
+from pydarknet.runtime.cpu.threads import IdleMeter, Passes, Team, limited, side_by_side
 from pydarknet.util import machine
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -204,3 +205,16 @@ def test_a_pipeline_sleeps_off_what_it_took_beyond_its_cores(monkeypatch):
         pacer.keep_to_limit()
     monkeypatch.undo()
     assert naps == [3]
+
+
+@pytest.mark.parametrize(("idle_cores", "size"), [(0.1, 1), (0.9, 2)])
+def test_a_training_team_tries_to_grow_only_beside_an_idle_core(idle_cores, size, monkeypatch):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("pydarknet.runtime.cpu.threads.time", clock)
+    monkeypatch.setattr("psutil.cpu_times", lambda: SimpleNamespace(idle=idle_cores * clock.now))
+    team = Team(2, IdleMeter())
+    team.add(Passes(2, work=1, seconds=1, own_seconds=0.5))
+    for _ in range(4):
+        clock.now += 1
+        team.add(Passes(team.size, work=1, seconds=0.3 / team.size, own_seconds=0.3))
+    assert team.size == size

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
+import psutil
 import torch
 
 from pydarknet.errors import DarknetError
@@ -122,13 +123,27 @@ class _Backoff:
         return self._remaining < 0
 
 
+class IdleMeter:
+    """Says whether the machine has left half a core unused since it was last asked."""
+
+    def __init__(self) -> None:
+        self._last = time.monotonic(), psutil.cpu_times().idle
+
+    def __call__(self) -> bool:
+        earlier, earlier_idle = self._last
+        now, idle = self._last = time.monotonic(), psutil.cpu_times().idle
+        return idle - earlier_idle > (now - earlier) / 2
+
+
 class Team:
     """Chooses how many threads work on one image: all of them, unless they are starved of cores.
 
-    A team that is starved shrinks, if that proves to cost little. Now and then it tries to grow.
+    A team that is starved shrinks, if that proves to cost little. Now and then it tries to grow, if
+    `has_room` agrees. That spares a caller with long passes the trials that are bound to fail.
     """
 
-    def __init__(self, most: int) -> None:
+    def __init__(self, most: int, has_room: Callable[[], bool] = lambda: True) -> None:
+        self._has_room = has_room
         self.most = most
         self.size = most
         self._lock = threading.Lock()
@@ -170,7 +185,7 @@ class Team:
         elif is_starved and window.size > 1 and self._shrinking.is_due():
             self._before_trial = self.size, cost
             self.size = 3 * window.size // 4
-        elif self.size < self.most and self._growing.is_due():
+        elif self.size < self.most and self._growing.is_due() and self._has_room():
             self._before_trial = self.size, cost
             self.size = min(math.ceil(4 * self.size / 3), self.most)
 
