@@ -1,11 +1,11 @@
 """Fitting anchors to a data set's box sizes by k-means, and measuring how well they fit."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from pydarknet.data.dataset import Dataset
 from pydarknet.data.formats.data_file import DataFile
@@ -13,11 +13,15 @@ from pydarknet.data.formats.reader import Reader
 from pydarknet.data.samples import Findings, Sample
 from pydarknet.errors import DarknetError
 from pydarknet.model.graph import Anchors, Graph, by_area
+from pydarknet.model.layers.deferred import torch
 from pydarknet.model.levels import Levels
 from pydarknet.ops.boxes import shape_iou
 from pydarknet.util import files
 from pydarknet.zoo.architecture import interpolate
 from pydarknet.zoo.scales import anchors_by_head
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _SAMPLE_SIZE = 20_000
 _MOST_ROUNDS = 300

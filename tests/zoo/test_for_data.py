@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, random_network
+from conftest import ROOT, random_network, run_python
 
 from pydarknet import Network
 from pydarknet.data.design import Boxes
@@ -108,3 +108,7 @@ def test_a_new_head_looks_where_its_neighbour_does(tiny, shared):
 def test_a_cfg_file_cannot_lose_scales(cli):
     base = ROOT / "cfg/yolov4-tiny.cfg"
     assert "cannot have 1 scales" in cli("new", base, "a.cfg", "--scales", 1, status=1).err
+
+
+def test_advice_needs_no_torch():
+    run_python("-c", "import sys, pydarknet.data.design; assert 'torch' not in sys.modules")
