@@ -41,12 +41,18 @@ def results(module, network, images, dtype=torch.float32):
     return {"output": output.detach(), "input": images.grad, **gradients, **statistics}
 
 
-def assert_matches_float64(graph, count, dtype=torch.float32, prepare=lambda network: None):
+def crosses_a_kink(graph, images):
+    """Whether rounding moves a value across zero, where a leaky activation's slope jumps."""
+    ours = with_kernels(random_network(graph).train(), torch.float32, len(images)).outputs(images)
+    exact = random_network(graph).train().double().outputs(images.double())
+    return any(((a > 0) != (b > 0)).any() for a, b in zip(ours, exact, strict=True))
+
+
+def assert_matches_float64(graph, images, dtype=torch.float32, prepare=lambda network: None):
     network, plain = (random_network(graph).train() for _ in range(2))
     for each in (network, plain):
         prepare(each)
-    images = dense(torch.randn(count, *graph.image))
-    ours = results(with_kernels(network, dtype, count), network, images, dtype)
+    ours = results(with_kernels(network, dtype, len(images)), network, images, dtype)
     expected = results(plain.double(), plain, images.double())
     tolerance = 5e-5 if dtype == torch.float32 else 0.03
     # A gradient that a later norm cancels is rounding alone, so it is held to the others' scale.
@@ -92,7 +98,10 @@ def random_cfg(random):
 @pytest.mark.parametrize("threads", [3], indirect=True)
 def test_random_networks(seed, threads):
     random = np.random.default_rng(seed)
-    assert_matches_float64(random_cfg(random), count=int(random.integers(3, 6)))
+    graph = random_cfg(random)
+    count = int(random.integers(3, 6))
+    draws = [dense(torch.randn(count, *graph.image)) for _ in range(5)]
+    assert_matches_float64(graph, next(x for x in draws if not crosses_a_kink(graph, x)))
 
 
 QUICK = [("direct", "", "bf16"), ("streamed", "3", "bf16"), ("fused", "polyphase 4", "fp32")]
@@ -115,7 +124,8 @@ def test_each_way_to_convolve(algorithm, scheme, precision, monkeypatch):
     stride = SCHEMES[scheme].stride if scheme else 1
     # An odd number of tiles, in several groups, and more filters than go through at once.
     layer = f"{CONV} filters=80 size=3 stride={stride}"
-    assert_matches_float64(graph_of(layer, "width=39 height=27 channels=48"), 5, dtype)
+    graph = graph_of(layer, "width=39 height=27 channels=48")
+    assert_matches_float64(graph, dense(torch.randn(5, *graph.image)), dtype)
 
 
 def test_frozen_layers_and_cross_mini_batch_norm():
@@ -125,7 +135,7 @@ def test_frozen_layers_and_cross_mini_batch_norm():
         norm.gather(torch.full((16,), 0.3), torch.full((16,), 2.0), count=100)
 
     layers = f"{CONV} filters=16 size=3 {CONV} filters=16 size=3 cbn=1"
-    assert_matches_float64(graph_of(layers), 2, prepare=prepare)
+    assert_matches_float64(graph_of(layers), dense(torch.randn(2, 3, 32, 32)), prepare=prepare)
 
 
 def test_a_small_variance_beside_a_large_mean():
