@@ -105,17 +105,17 @@ class DeviceRunner(HostRunner):
         pending = self._program(layout, length)(packed)
 
         def wait() -> list[Detections]:
-            shortlist = pending()[0][: len(images)]
+            shortlist = pending()[0].numpy()[: len(images)]
             while self._may_lack_some(shortlist, thresh):
                 longer = min(4 * shortlist.shape[1], self._predictions)
                 self._lengths[thresh] = longer
                 again = self._program(layout, longer)(packed)
-                shortlist = again()[0][: len(images)]
-            return criteria.select(shortlisted(shortlist.numpy(), thresh), fits)
+                shortlist = again()[0].numpy()[: len(images)]
+            return criteria.select(shortlisted(shortlist, thresh), fits)
 
         return wait
 
-    def _may_lack_some(self, shortlist: Tensor, thresh: float) -> bool:
+    def _may_lack_some(self, shortlist: np.ndarray, thresh: float) -> bool:
         is_full = (shortlist[..., 0] > thresh).all(1).any()
         return bool(is_full) and shortlist.shape[1] < self._predictions
 

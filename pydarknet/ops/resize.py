@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pydarknet.model.info import ModelInfo
 from pydarknet.model.layers import Shape, Size
+from pydarknet.model.layers.arrays import Array, library
 
 CANVAS_GREY = 0.5
 
@@ -102,6 +103,32 @@ def fit_for(info: ModelInfo, source: Size) -> Fit:
     return Fit.letterbox(source, info.size) if info.letterbox else Fit.stretch(source, info.size)
 
 
+class _Table(NamedTuple):
+    """An image's taps as a packed batch holds them: each canvas row's, and then each column's."""
+
+    used_rows: np.ndarray
+    """The source rows that any tap reads. Only they are packed."""
+    places: np.ndarray
+    """The taps' two pixels, counted along the packed rows. A row's and a column's add up."""
+    weights: np.ndarray
+    """The weight of each tap's second pixel, or -1 on the canvas where no image is."""
+
+
+@functools.lru_cache(256)
+def _table(fit: Fit) -> _Table:
+    width, height = fit.canvas
+    down, across = fit.rows, fit.columns
+    used_rows = np.union1d(down.before, down.after)
+    places = np.zeros((2, height + width), np.int64)
+    weights = np.full(height + width, -1, np.float32)
+    row_numbers = used_rows.searchsorted([down.before, down.after])
+    places[:, :height][:, down.span] = row_numbers * fit.source[0]
+    weights[:height][down.span] = down.weight
+    places[:, height:][:, across.span] = across.before, across.after
+    weights[height:][across.span] = across.weight
+    return _Table(used_rows, places, weights)
+
+
 class PackedBatch(NamedTuple):
     """The layout of a batch as one run of bytes, so that it goes to a device in one copy.
 
@@ -118,26 +145,22 @@ class PackedBatch(NamedTuple):
     ) -> Tensor:
         """Pack images in OpenCV's layout, with their interpolation taps, into one uint8 tensor."""
         channels, height, _ = self.canvas
-        used_rows = [np.union1d(fit.rows.before, fit.rows.after) for fit in fits]
-        counts = [len(rows) * fit.source[0] for rows, fit in zip(used_rows, fits, strict=True)]
+        tables = list(map(_table, fits))
+        counts = [len(x.used_rows) * fit.source[0] for x, fit in zip(tables, fits, strict=True)]
         length = self._header_bytes + channels * sum(counts)
         packed = torch.empty(length, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-        places, weights, pixels = (part.numpy() for part in self._parts(packed))
-        places[:] = 0
-        weights[:] = -1  # Marks the canvas where no image is.
+        places, weights, pixels = self._parts(packed.numpy())
+        places[len(images) :] = 0
+        weights[len(images) :] = -1
 
         start = 0
-        for slot, (image, fit, rows) in enumerate(zip(images, fits, used_rows, strict=True)):
+        for slot, (image, table) in enumerate(zip(images, tables, strict=True)):
             stop = start + counts[slot]
-            target = pixels[start:stop].reshape(len(rows), -1, channels)
-            np.take(image, rows, axis=0, out=target, mode="clip")
-            down = fit.rows
-            row_numbers = np.searchsorted(rows, [down.before, down.after])
-            places[slot, :, :height][:, down.span] = start + row_numbers * fit.source[0]
-            weights[slot, :height][down.span] = down.weight
-            across = fit.columns
-            places[slot, :, height:][:, across.span] = across.before, across.after
-            weights[slot, height:][across.span] = across.weight
+            target = pixels[start:stop].reshape(len(table.used_rows), -1, channels)
+            image.take(table.used_rows, axis=0, out=target, mode="clip")
+            places[slot] = table.places
+            places[slot, :, :height] += start
+            weights[slot] = table.weights
             start = stop
         return packed
 
@@ -169,13 +192,13 @@ class PackedBatch(NamedTuple):
         """The size of the tap tables. Each tap has two 8-byte indices and a 4-byte weight."""
         return 20 * self._taps
 
-    def _parts(self, packed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _parts(self, packed: Array) -> tuple[Array, Array, Array]:
         channels = self.canvas.channels
-        places = packed[: 16 * self._taps].view(torch.int64)
-        weights = packed[16 * self._taps : self._header_bytes].view(torch.float32)
+        places = packed[: 16 * self._taps].view(library(packed).int64)
+        weights = packed[16 * self._taps : self._header_bytes].view(library(packed).float32)
         pixels = packed[self._header_bytes :]
-        pixels = pixels[: len(pixels) - len(pixels) % channels].view(-1, channels)
-        return places.view(self.slots, 2, -1), weights.view(self.slots, -1), pixels
+        pixels = pixels[: len(pixels) - len(pixels) % channels].reshape(-1, channels)
+        return places.reshape(self.slots, 2, -1), weights.reshape(self.slots, -1), pixels
 
 
 def network_input(images: Sequence[np.ndarray], fits: Sequence[Fit]) -> Tensor:
