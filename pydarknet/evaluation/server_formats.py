@@ -12,6 +12,7 @@ from pydarknet.data.formats.coco_json import CocoJson
 from pydarknet.data.samples import Sample
 from pydarknet.errors import DarknetError
 from pydarknet.inference.detections import Detections
+from pydarknet.model.class_matching import composed
 from pydarknet.ops.boxes import scale_of, to_xywh
 from pydarknet.util import replacing, writing
 from pydarknet.util.naming import file_name_for
@@ -30,8 +31,8 @@ class CocoResults:
         own_splits = dataset.own_splits
         if isinstance(reader, CocoJson) and len(own_splits) == 1:
             self.document = reader.document(own_splits[0])
-            ids = {name: key for key, name in reader.categories(own_splits[0]).items()}
-            self.category_ids = [ids[name] for name in names]
+            ids = {composed(name): key for key, name in reader.categories(own_splits[0]).items()}
+            self.category_ids = [ids[composed(name)] for name in names]
             self.image_ids = [sample.image_id for sample in samples]
         else:
             is_coco = len(names) == len(_COCO_IDS)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pydarknet.errors import DarknetError, suggest
+from pydarknet.model.class_matching import composed
 
 Classes = Iterable[str | int] | str | int
 """Class names or numbers."""
@@ -70,8 +71,8 @@ def class_numbers(classes: Classes, names: Sequence[str]) -> tuple[int, ...]:
         classes = [classes]
     numbers = []
     for wanted in map(str, classes):
-        if wanted in names:
-            numbers += [number for number, name in enumerate(names) if name == wanted]
+        if named := [n for n, name in enumerate(names) if composed(name) == composed(wanted)]:
+            numbers += named
         elif wanted.isdecimal() and int(wanted) < len(names):
             numbers.append(int(wanted))
         else:

@@ -1,7 +1,8 @@
 """Matching a data set's class names to a model's classes."""
 
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Collection, Sequence
 
 _SYNONYMS = {
     "motorbike": "motorcycle",
@@ -42,6 +43,20 @@ def is_same_class(name: str, other: str) -> bool:
     return _plain(name) == _plain(other)
 
 
+def composed(name: str) -> str:
+    """A name whose accents are joined to their letters. A Mac often stores the two apart."""
+    return unicodedata.normalize("NFC", name)
+
+
+def spellings(names: Collection[str]) -> dict[str, str]:
+    """Map each name to itself or, if that is among the names too, to its `composed` twin.
+
+    Composing them all could change the alphabetical order that a model was trained with.
+    """
+    present = set(names)
+    return {name: composed(name) if composed(name) in present else name for name in names}
+
+
 def _plain(name: str) -> str:
-    letters = re.sub(r"[\s_-]", "", name.casefold())
+    letters = re.sub(r"[\s_-]", "", composed(name).casefold())
     return _SYNONYMS.get(letters, letters)

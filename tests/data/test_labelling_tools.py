@@ -16,6 +16,8 @@ from writers import cvat_boxes, cvat_image, cvat_text, labelme_shape, labelme_te
 
 from pydarknet import DarknetError, evaluate
 from pydarknet.data.formats import reader_for
+from pydarknet.inference.thresholds import class_numbers
+from pydarknet.model.class_matching import match_classes
 
 BOX = [0, 120, 80, 240, 160]
 HEADER = "filename,width,height,class,xmin,ymin,xmax,ymax\n"
@@ -265,6 +267,43 @@ def test_an_accent_is_joined_to_its_letter(write):
     boxes = {Path("source/a.jpg"): [BOX], Path("source/b.jpg"): [[1, *BOX[1:]]]}
     data = write({"train": boxes}, ["cafe\u0301", "tea"])
     assert dataset_of(data, classifier=None).names == ["caf\u00e9", "tea"]
+
+
+def voc_of(names):
+    for number in range(len(names)):
+        pictures(f"set/{number}.jpg")
+        put(f"set/{number}.xml", writers.voc_text([[number, *BOX[1:]]], names=names))
+
+
+def coco_of(names):
+    pictures(*(f"set/{number}.jpg" for number in range(len(names))))
+    document = writers.coco_document({Path(f"{n}.jpg"): [[n, *BOX[1:]]] for n in range(3)})
+    for category, name in zip(document["categories"], names[::-1], strict=True):
+        category["name"] = name
+    put("set/all.json", json.dumps(document))
+
+
+def folders_of(names):
+    pictures(*(f"set/{name}/{number}.jpg" for number, name in enumerate(names)))
+
+
+@pytest.mark.parametrize("write", [voc_of, coco_of, folders_of])
+def test_an_accent_stored_in_two_ways_is_one_class(write):
+    write(["cafe\u0301", "caf\u00e9", "tea"])
+    dataset = dataset_of("set", classifier=None, holds_out=False)
+    assert dataset.names == ["caf\u00e9", "tea"]
+    class_ids = {x.path.stem: int(x.labels[0, 0]) for x in dataset.samples}
+    assert class_ids == {"0": 0, "1": 0, "2": 1}
+
+
+def test_an_accent_stored_apart_keeps_its_place_and_matches_the_joined_one():
+    voc_of(["e\u0301clair", "tea"])
+    put("set/classes.txt", "tea\n\u00e9clair\n")
+    reader = reader_for("set")
+    assert reader.names() == ["e\u0301clair", "tea"]
+    assert reader.numbering() == ["tea", "e\u0301clair"]
+    assert match_classes(["tea", "bun", "\u00e9clair"], 3, reader.names()) == [2, 0]
+    assert class_numbers("\u00e9clair", reader.names()) == (0,)
 
 
 def test_an_image_does_not_borrow_another_splits_namesake():

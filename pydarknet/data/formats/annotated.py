@@ -25,6 +25,7 @@ from pydarknet.data.listing import Listing
 from pydarknet.data.samples import Findings, Sample, no_labels
 from pydarknet.errors import DarknetError
 from pydarknet.media import images, saving, sources
+from pydarknet.model.class_matching import spellings
 from pydarknet.util.locating import as_path
 
 _RENDERINGS = re.compile(r"Segmentation(Class|Object).*|AnnotationsVisualization")
@@ -60,13 +61,15 @@ class Annotated(Reader):
         return self._division.splits or ["train"]
 
     def names(self) -> list[str] | None:
-        return [*self._declared, *sorted(self._used_names - self._declared.keys())] or None
+        declared = dict.fromkeys(self._spellings[name] for name in self._declared)
+        return [*declared, *sorted(set(self._spellings.values()) - declared.keys())] or None
 
     def numbering(self) -> list[str] | None:
         return self.names() if self._declared else names.numbering(self.names(), self._names_files)
 
     def samples(self, split: str, classes: int | None, findings: Findings) -> list[Sample]:
-        class_ids = {name: number for number, name in enumerate(self.names() or ())}
+        numbers = {name: number for number, name in enumerate(self.names() or ())}
+        class_ids = {name: numbers[spelling] for name, spelling in self._spellings.items()}
         pictures = self._division.images.get(split, Listing())
         in_split = set(map(str, pictures))
         labelled = []
@@ -84,10 +87,12 @@ class Annotated(Reader):
         return [*self._names_files, *self._division.lists]
 
     @functools.cached_property
-    def _used_names(self) -> set[str]:
+    def _spellings(self) -> dict[str, str]:
+        """The class that each declared or used name stands for."""
         pictures = itertools.chain.from_iterable(self._division.images.values())
         annotations = filter(None, map(self._annotations.get, pictures))
-        return {box.name for annotation in annotations for box in annotation.boxes}
+        used = {box.name for annotation in annotations for box in annotation.boxes}
+        return spellings(used.union(self._declared))
 
     @functools.cached_property
     def _names_files(self) -> list[Path]:

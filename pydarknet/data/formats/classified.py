@@ -17,6 +17,7 @@ from pydarknet.data.listing import Listing
 from pydarknet.data.samples import Findings, Sample
 from pydarknet.errors import DarknetError
 from pydarknet.media import sources
+from pydarknet.model.class_matching import spellings
 from pydarknet.util.urls import safe_name
 from pydarknet.zoo.loading import read_names
 
@@ -34,7 +35,9 @@ class ClassFolders(Reader):
     def __init__(self, origin: Path) -> None:
         super().__init__(origin)
         places = {path: folders_below(origin, path) for path in sources.in_folder(origin)}
-        self._class_of, split_of = _classes_and_splits(places)
+        folder_of, split_of = _classes_and_splits(places)
+        spelling = spellings(set(folder_of.values()))
+        self._class_of = {path: spelling[folder] for path, folder in folder_of.items()}
         self._names = sorted(set(self._class_of.values()))
         self._check(places)
         paths = Listing.under(origin)

@@ -20,6 +20,7 @@ from pydarknet.data.formats.splits import SPLITS, splits_by_name
 from pydarknet.data.listing import Listing
 from pydarknet.data.samples import Findings, Sample
 from pydarknet.errors import DarknetError, first_few
+from pydarknet.model.class_matching import spellings
 from pydarknet.ops.boxes import enclosing_turned
 from pydarknet.util import files, limits
 
@@ -66,10 +67,7 @@ class CocoJson(Reader):
         return narrowed
 
     def names(self) -> list[str] | None:
-        names: dict[str, None] = {}
-        for split in self.splits():
-            names.update(dict.fromkeys(self.categories(split).values()))
-        return list(names) or None
+        return list(dict.fromkeys(self._spellings().values())) or None
 
     def own_files(self) -> list[Path]:
         return list(self._files.values())
@@ -105,7 +103,8 @@ class CocoJson(Reader):
         path = self._files[split]
         document = self.document(split)
         numbers = {name: number for number, name in enumerate(self.names() or ())}
-        class_ids = {key: numbers[name] for key, name in self.categories(split).items()}
+        spelling = self._spellings()
+        class_ids = {key: numbers[spelling[name]] for key, name in self.categories(split).items()}
         with _well_formed(path):
             pictures = document["images"]
             places = {picture["id"]: place for place, picture in enumerate(pictures)}
@@ -139,6 +138,10 @@ class CocoJson(Reader):
                     pictures, paths, objects, crowds, strict=True
                 )
             ]
+
+    def _spellings(self) -> dict[str, str]:
+        """The class that each category's name stands for, in the categories' order."""
+        return spellings([x for split in self.splits() for x in self.categories(split).values()])
 
 
 def _by_split(folder: Path) -> dict[str, Path]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from pydarknet.data.formats import data_yaml
 from pydarknet.data.listing import Listing
 from pydarknet.errors import DarknetError
+from pydarknet.model.class_matching import composed
 from pydarknet.zoo.loading import read_names
 
 NAMES_FILE = "classes.txt"
@@ -43,7 +44,8 @@ def numbering(names: list[str] | None, paths: Sequence[Path]) -> list[str] | Non
 
     Without such a file it is None, unless there is only one class.
     """
-    listed = names_in(paths)
+    as_in_data = {composed(name): name for name in names or ()}
+    listed = [as_in_data.get(composed(name), name) for name in names_in(paths) or ()]
     if listed and set(names or ()) <= set(listed):
         return listed
     return names if names and len(names) == 1 else None

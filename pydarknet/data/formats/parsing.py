@@ -6,7 +6,6 @@ import json
 import math
 import re
 import sys
-import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,6 +13,7 @@ from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
 from pydarknet.errors import DarknetError
+from pydarknet.model.class_matching import composed
 from pydarknet.model.layers import Size
 from pydarknet.util import files, limits
 
@@ -110,8 +110,5 @@ def class_name(text: str) -> str:
 
 
 def composed_class_name(text: str) -> str:
-    """A `class_name` whose accents are joined to their letters, so that `é` has one spelling.
-
-    VOC and COCO do without, since it could renumber the classes of a model trained on them.
-    """
-    return class_name(unicodedata.normalize("NFC", text))
+    """A `class_name` whose accents are joined to their letters, so that `é` has one spelling."""
+    return class_name(composed(text))
