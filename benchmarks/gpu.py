@@ -9,6 +9,7 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import cv2
 import numpy as np
@@ -22,7 +23,7 @@ from pydarknet.data.loader import Batches, BatchRequest
 from pydarknet.data.training_set import Scenes
 from pydarknet.ops.decode import Decoder
 from pydarknet.ops.resize import Fit, network_input
-from pydarknet.runtime import devices
+from pydarknet.runtime import devices, engine
 from pydarknet.runtime.distributed import ProcessGroup
 from pydarknet.training.step import TrainStep
 from pydarknet.util import machine
@@ -57,6 +58,20 @@ def finished(device, function, *arguments):
         torch.cuda.synchronize(device)
 
 
+def detectors(network, options, may_compile):
+    def detector(precision, compile=False):
+        return Detector(network, device=options.device, precision=precision, compile=compile)
+
+    modes = {}
+    for precision in ("fp32", options.half):
+        modes[precision] = detector(precision)
+        with mock.patch.object(engine, "prefers_triton", return_value=False):
+            modes[f"{precision} by cuDNN"] = detector(precision)
+    if options.compile and may_compile:
+        modes[f"{options.half} compiled"] = detector(options.half, compile=True)
+    return modes
+
+
 def detection(name, options):
     device = options.device
     network, images = made_up(name, options.size)
@@ -65,15 +80,10 @@ def detection(name, options):
     plain = torch.inference_mode()(network.copy().to(device))
     contenders = {"plain forward": timed(finished, device, plain, images.contiguous().to(device))}
     errors = {}
-    modes = [("fp32", False), (options.half, False)]
-    if name == "yolov4" and options.compile:
-        modes.append((options.half, True))
-    for precision, compile in modes:
-        detector = Detector(network, device=device, precision=precision, compile=compile)
-        mode = f"{precision} compiled" if compile else precision
+    for mode, detector in detectors(network, options, may_compile=name == "yolov4").items():
         errors[mode] = f"{abs(detector(PICTURE, thresh=0.2).scores[0] - scores.max().item()):.1e}"
         contenders[mode] = timed(detector, PICTURE)
-        if (precision, compile) == (options.half, False):
+        if not mode.endswith("compiled"):
             count = 4 * detector.runner.batch
             batch = timed(detector, [PICTURE] * count)
             contenders[f"{mode} in batches"] = lambda batch=batch, count=count: batch() / count
@@ -163,7 +173,7 @@ def main():
     is_cuda = options.device.type == "cuda"
     hardware = torch.cuda.get_device_name(options.device) if is_cuda else options.device
     print(f"On {hardware}, with torch {torch.__version__}.\n")
-    for name in ("yolov4-tiny", "yolov4"):
+    for name in ("yolov4-tiny", "yolov4", "yolov3"):
         detection(name, options)
     with tempfile.TemporaryDirectory() as folder:
         training(options, Path(folder))

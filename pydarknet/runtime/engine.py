@@ -18,6 +18,7 @@ from pydarknet.runtime.backend import Backend, Forward
 from pydarknet.runtime.cpu import threads
 from pydarknet.runtime.cpu.cpu_backend import CpuBackend
 from pydarknet.runtime.cuda.cuda_backend import CudaBackend
+from pydarknet.runtime.cuda.triton_choice import prefers_triton
 from pydarknet.runtime.options import RuntimeOptions
 from pydarknet.runtime.portable import EachThenJoin, InFloat32, fold
 from pydarknet.runtime.rewrite import rewire
@@ -123,5 +124,10 @@ def _guarded(network: Forward, check: InputCheck) -> Callable[..., list[Tensor]]
 def _backend(weights: Weights, device: torch.device, options: RuntimeOptions) -> Backend:
     if device.type == "cpu":
         return CpuBackend(weights.graph, weights.ranges, options)
-    kind = CudaBackend if device.type == "cuda" else Backend
-    return kind(weights.graph, device, options)
+    if device.type != "cuda":
+        return Backend(weights.graph, device, options)
+    if not prefers_triton(device, options):
+        return CudaBackend(weights.graph, device, options)
+    from pydarknet.runtime.cuda.triton_backend import TritonBackend
+
+    return TritonBackend(weights.graph, device, options)

@@ -105,4 +105,5 @@ class EachThenJoin(nn.Module):
         self.block = block
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        return torch.cat([self.block(x) for x in inputs], 1)
+        outputs = [self.block(x) for x in inputs]
+        return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from conftest import SHAPES, SHAPES_PICTURE, assert_same, engine_of, graph_of, random_network
+from conftest import CUDA, SHAPES, SHAPES_PICTURE, assert_same, engine_of, graph_of, random_network
 
 from pydarknet import Classifier, Detector, Network, dnn, evaluate
 from pydarknet.model.layers import SECTIONS
@@ -17,6 +17,7 @@ from pydarknet.runtime import devices
 from pydarknet.zoo.loading import load_graph
 
 PICTURE = cv2.imread(str(SHAPES_PICTURE))
+TOLERANCES = {"fp32": 2e-5, "fp16": 5e-3, "bf16": 4e-2}
 STEM = "[conv] filters=16 size=3 pad=1 batch_normalize=1 activation=leaky "
 DETECTOR = STEM + (
     "[conv] filters=16 size=3 pad=1 groups=16 activation=mish [shortcut] from=0 "
@@ -107,9 +108,7 @@ def test_the_two_networks_have_every_layer_type():
 
 
 @pytest.mark.parametrize("text", [DETECTOR, CLASSIFIER], ids=["detector", "classifier"])
-@pytest.mark.parametrize(
-    ("precision", "tolerance"), [("fp32", 2e-5), ("fp16", 5e-3), ("bf16", 4e-2)]
-)
+@pytest.mark.parametrize(("precision", "tolerance"), TOLERANCES.items())
 def test_every_layer_type(text, precision, tolerance, device):
     require(precision, device)
     network = random_network(graph_of(text))
@@ -201,6 +200,15 @@ def test_compile(real_device, on_cpu):
     detector = Detector.load(SHAPES, device=real_device, compile=True)
     for image in pictures(3):
         assert_same(detector(image), on_cpu(image))
+
+
+@pytest.mark.parametrize("device", [CUDA])
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_cards_without_our_kernels(precision, device, monkeypatch):
+    monkeypatch.setattr("pydarknet.runtime.engine.prefers_triton", lambda *_: False)
+    network = random_network(graph_of(DETECTOR))
+    engine = engine_of(network.weights(), device, precision)
+    assert_agrees(engine, network, torch.rand(2, 3, 32, 32), TOLERANCES[precision])
 
 
 def test_tiles(device, tiling_on_cpu):

@@ -217,4 +217,4 @@ def test_the_benchmark_runs():
     small = "--device cpu --half fp32 --size 64 --batch 2 --rounds 1 --no-compile".split()
     printed = run_python(ROOT / "benchmarks/gpu.py", *small).stdout
     errors = re.findall(r"^\| fp32 \|.* (\S+e\S+) \|$", printed, re.MULTILINE)
-    assert len(errors) == 2 and max(map(float, errors)) < 1e-4 and "Training yolov4" in printed
+    assert len(errors) == 3 and max(map(float, errors)) < 1e-4 and "Training yolov4" in printed
