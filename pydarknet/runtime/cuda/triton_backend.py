@@ -70,10 +70,8 @@ def _tile_for(pixels: int, filters: int, device: torch.device) -> Tile:
     """The first tile that is not too wide, and is small enough to occupy every multiprocessor."""
     multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
     for tile in _TILES:
-        if (
-            tile.filters < 2 * max(filters, 32)
-            and tile.needed_for(pixels, filters) >= multiprocessors
-        ):
+        is_narrow_enough = tile.filters < 2 * max(filters, 32)
+        if is_narrow_enough and tile.needed_for(pixels, filters) >= multiprocessors:
             return tile
     return _TILES[-1]
 
