@@ -17,7 +17,7 @@ from pydarknet.model.layers.heads import Head
 from pydarknet.ops.boxes import iou, to_corners
 from pydarknet.ops.decode import HeadDecoder
 
-_MOST_PAIRS_ON_CPU = 1 << 22
+_MOST_PAIRS_ON_CPU = 1 << 18
 _MOST_PAIRS_ON_GPU = 1 << 25
 
 
@@ -184,18 +184,23 @@ def best_overlap(
     boxes: Tensor, truth: Tensor, layout: Layout, wants_nearest: bool
 ) -> tuple[Tensor, Tensor | None]:
     """Each prediction's highest IoU with a ground-truth box of its image and, if wanted, which."""
-    ours = to_corners(boxes).view(-1, len(layout.slots), 4)
+    # With a plane for each side, torch's loops run along the predictions, and use vectors.
+    planes = to_corners(boxes).T.contiguous().view(4, -1, len(layout.slots))
     theirs = to_corners(truth[:, None, 2:])
     images = truth[:, 0].long()
     parts = [slice(None)]
     if not torch.compiler.is_compiling():  # Compiled, the pairs are never all in memory.
         most_pairs = _MOST_PAIRS_ON_CPU if boxes.is_cpu else _MOST_PAIRS_ON_GPU
-        step = max(most_pairs // ours.shape[1], 1)
+        step = max(most_pairs // len(layout.slots), 1)
         parts = [slice(start, start + step) for start in range(0, len(truth), step)]
 
-    best = boxes.new_zeros(ours.shape[:2])
+    def overlaps_of(part: slice) -> Tensor:
+        ours = planes.index_select(1, images[part]).movedim(0, -1)
+        return iou(ours, theirs[part])
+
+    best = boxes.new_zeros(planes.shape[1:])
     for part in parts:
-        overlaps = iou(ours[images[part]], theirs[part])
+        overlaps = overlaps_of(part)
         best.scatter_reduce_(0, images[part, None].expand_as(overlaps), overlaps, "amax")
     if not (wants_nearest and len(truth)):
         return best.flatten(), None
@@ -204,7 +209,7 @@ def best_overlap(
     nearest = torch.full_like(best, last, dtype=torch.int32)
     numbers = torch.arange(len(truth), dtype=torch.int32, device=truth.device)[:, None]
     for part in parts:
-        is_best = iou(ours[images[part]], theirs[part]) >= best[images[part]] - 1e-7
+        is_best = overlaps_of(part) >= best[images[part]] - 1e-7
         offers = torch.where(is_best, numbers[part], last)
         nearest.scatter_reduce_(0, images[part, None].expand_as(offers), offers, "amin")
     return best.flatten(), truth[nearest.flatten().long()]
