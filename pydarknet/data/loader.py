@@ -25,6 +25,7 @@ from pydarknet.data.training_set import Scenes, as_images, numbered_truth
 from pydarknet.errors import DarknetError
 from pydarknet.model.layers import Size
 from pydarknet.util import interrupts
+from pydarknet.util.iterables import ahead
 
 _SHARED_MEMORY = "/dev/shm"
 _MOST_AT_ONCE = 32
@@ -73,12 +74,16 @@ class Batches(Dataset[Batch | DarknetError]):
         width, height = request.size
         shape = len(request.slots), height, width, self.scenes.graph.image.channels
         pixels = np.empty(shape, np.uint8)
-        labels = []
+
+        def fill(n: int) -> np.ndarray:
+            scene = self.scene(request.iteration, request.slots[n], request.size, request.strength)
+            pixels[n] = scene.pixels  # While they are still in the CPU's cache.
+            return scene.labels()
+
+        # A worker process has one thread. Without workers, the network's would be idle meanwhile.
+        threads = torch.get_num_threads()
         try:
-            for place, slot in zip(pixels, request.slots, strict=True):
-                scene = self.scene(request.iteration, slot, request.size, request.strength)
-                place[:] = scene.pixels  # While they are still in the CPU's cache.
-                labels.append(scene.labels())
+            labels = list(ahead(fill, range(len(pixels)), depth=len(pixels), threads=threads))
         except DarknetError as error:
             return error  # Raised in a worker, it would gain a traceback.
         return Batch(torch.from_numpy(pixels), numbered_truth(labels))
