@@ -184,7 +184,7 @@ def test_dropout():
     again = second.permute(0, 2, 3, 1).flatten() > 0
     for other in (again, kept.roll(1), kept.roll(16), kept.roll(4096)):
         assert (kept & other).float().mean().item() == pytest.approx(0.49, abs=0.005)
-    assert network.eval() and module(images)[0] is images
+    assert network.eval() and torch.equal(module(images)[0], images)
 
 
 def test_a_users_hook_sees_its_layer():

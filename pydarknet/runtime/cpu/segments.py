@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pydarknet.model.layers import Layer
+from pydarknet.model.layers.joins import Route
 from pydarknet.network import ModuleGraph, Step
 from pydarknet.runtime.cpu.gating import FLOOR, GatedConv
 from pydarknet.runtime.cpu.kernels.launch import recording
 from pydarknet.runtime.cpu.kernels.tape import Arenas, Tape
-from pydarknet.runtime.cpu.light_layers import LightLayer, VectorRoute
+from pydarknet.runtime.cpu.light_layers import LightLayer
 from pydarknet.runtime.cpu.memory import dense, empty_map
 
 _MOST_TAPES = 32
@@ -22,15 +24,65 @@ Maps = dict[int, Tensor]
 """Feature maps, by the index of the layer that made them."""
 
 
-class Segment:
-    """A run of layers whose kernel calls are recorded once for each input shape, and replayed."""
+class Part:
+    """The base of what computes some consecutive steps of a forward pass."""
 
-    def __init__(self, blocks: Sequence[Any], steps: Sequence[Step], arenas: Arenas) -> None:
+    def __init__(self, steps: Sequence[Step]) -> None:
         members = [step.layer for step in steps]
         spent = {source for step in steps for source in step.spent}
         self.sources = sorted({source for step in steps for source in step.sources} - set(members))
         self.results = [layer for layer in members if layer not in spent]
         self.spent = spent.intersection(self.sources)
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        """The maps of `results`, from those of `sources`."""
+        raise NotImplementedError
+
+
+class Single(Part):
+    """One layer that calls torch."""
+
+    def __init__(self, function: Callable[..., Tensor], step: Step) -> None:
+        super().__init__([step])
+        self.sources = list(step.sources)
+        self._function = function
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        return [self._function(*inputs)]
+
+
+def run_parts(parts: Sequence[Part], live: Maps, wanted: Sequence[int]) -> list[Tensor]:
+    """Run a forward pass from its `live` inputs, and return the maps that are wanted."""
+    for part in parts:
+        outputs = part(*[live[source] for source in part.sources])
+        live.update(zip(part.results, outputs, strict=True))
+        for source in part.spent:
+            del live[source]
+    return [live[layer] for layer in wanted]
+
+
+def concatenates(layer: Layer) -> bool:
+    """Whether a layer is a route of whole maps."""
+    return isinstance(layer, Route) and layer.groups == 1
+
+
+def homes_in_routes(routes: Sequence[Step], maps: Maps, outside: Sequence[int]) -> Maps:
+    """Outputs for the layers that some routes read: slices of their maps, so they need not copy."""
+    homes: Maps = {}
+    for layer, sources, _ in reversed(routes):
+        whole = homes.setdefault(layer, maps[layer])
+        parts = whole.split([maps[source].shape[1] for source in sources], 1)
+        for source, part in zip(sources, parts, strict=True):
+            if source not in outside and part.dtype == maps[source].dtype:
+                homes.setdefault(source, part)
+    return homes
+
+
+class Segment(Part):
+    """A run of layers whose kernel calls are recorded once for each input shape, and replayed."""
+
+    def __init__(self, blocks: Sequence[Any], steps: Sequence[Step], arenas: Arenas) -> None:
+        super().__init__(steps)
         recorder = _Recorder(blocks, steps, self.sources, self.results, arenas)
         self._tape = functools.lru_cache(_MOST_TAPES)(recorder.record)
         self._lock = threading.Lock()
@@ -65,22 +117,9 @@ class _Recorder:
             if has_residual and maps[sources[1]].shape != maps[layer].shape:
                 # At another size than the cfg's, a residual may need torch to expand it.
                 return functools.partial(self._results, homes={})
-        replayed = functools.partial(self._results, homes=self._homes(maps))
-        return Tape(replayed, inputs, self.arenas)
-
-    def _homes(self, maps: Maps) -> Maps:
-        """Outputs for the layers that a route reads: slices of its map, so it need not copy."""
-        homes: Maps = {}
-        for layer, sources, _ in reversed(self.steps):
-            block = self.blocks[layer]
-            if isinstance(block, VectorRoute) and block.layer.groups == 1:
-                parts = homes.setdefault(layer, maps[layer]).split(
-                    [maps[source].shape[1] for source in sources], 1
-                )
-                for source, part in zip(sources, parts, strict=True):
-                    if source not in self.sources and part.dtype == maps[source].dtype:
-                        homes.setdefault(source, part)
-        return homes
+        routes = [step for step in self.steps if concatenates(self.blocks[step.layer].layer)]
+        homes = homes_in_routes(routes, maps, outside=self.sources)
+        return Tape.of(functools.partial(self._results, homes=homes), inputs, self.arenas)
 
     def _results(self, *inputs: Tensor, homes: Maps) -> list[Tensor]:
         maps = self._run(inputs, homes)
@@ -101,7 +140,7 @@ class Segmented(nn.Module):
         arenas = Arenas()
         blocks = list(network.blocks)
         self.results = network.results
-        self.parts: list[Any] = []
+        self.parts: list[Part] = []
 
         def needs_only_kernels(step: Step) -> bool:
             return getattr(blocks[step.layer], "only_kernels", False)
@@ -110,31 +149,12 @@ class Segmented(nn.Module):
             if is_ours:
                 self.parts.append(Segment(blocks, list(steps), arenas))
             else:
-                self.parts += [_Single(blocks[step.layer], step) for step in steps]
+                self.parts += [Single(blocks[step.layer], step) for step in steps]
 
     def forward(self, images: Tensor, floor: float) -> list[Tensor]:
-        live = {-1: images, FLOOR: _as_map(floor)}
-        for part in self.parts:
-            outputs = part(*[live[source] for source in part.sources])
-            live.update(zip(part.results, outputs, strict=True))
-            for source in part.spent:
-                del live[source]
-        return [live[layer] for layer in self.results]
+        return run_parts(self.parts, {-1: images, FLOOR: _as_map(floor)}, self.results)
 
 
 @functools.lru_cache(16)
 def _as_map(value: float) -> Tensor:
     return empty_map(1, 1, 1, 1, dtype=torch.float32).fill_(value)
-
-
-class _Single:
-    """One layer that calls torch, with the interface of a `Segment`."""
-
-    def __init__(self, block: nn.Module, step: Step) -> None:
-        self._block = block
-        self.sources = step.sources
-        self.spent = step.spent
-        self.results = [step.layer]
-
-    def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        return [self._block(*inputs)]

@@ -83,5 +83,5 @@ def _fastest(modules: dict[str, FoldedConv], usual: str, x: Tensor) -> str:
 def _as_in_network(module: FoldedConv, x: Tensor) -> tuple[Callable[[Tensor], object], float]:
     """A module as a network would call it, and the seconds of overhead that it would add there."""
     if isinstance(module, KernelConv):
-        return Tape(lambda source: [module(source)], [x], Arenas()), 0
+        return Tape.of(lambda source: [module(source)], [x], Arenas()), 0
     return module, costs.TORCH_CALL_SECONDS

@@ -4,25 +4,25 @@ The first two are detection's convolutions, whose weights are packed anew before
 """
 
 import sys
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from pydarknet.model.layers.convolution import Convolutional
 from pydarknet.runtime.cpu import costs
+from pydarknet.runtime.cpu.autograd.recorded import Node
 from pydarknet.runtime.cpu.autograd.weight_gradient import WeightGradient
 from pydarknet.runtime.cpu.convolutions import KernelConv, epilogue_of, is_centred
 from pydarknet.runtime.cpu.direct import DirectConv
 from pydarknet.runtime.cpu.kernels import separable, target
-from pydarknet.runtime.cpu.kernels.arguments import as_map
+from pydarknet.runtime.cpu.kernels.arguments import Epilogue, Map, Window, as_map
+from pydarknet.runtime.cpu.kernels.direct import Gate
 from pydarknet.runtime.cpu.kernels.packing import Taps
 from pydarknet.runtime.cpu.kernels.sums import PartialSums
-from pydarknet.runtime.cpu.memory import empty_map
+from pydarknet.runtime.cpu.kernels.transposed import transposed
 from pydarknet.runtime.cpu.packing import at_most
 from pydarknet.runtime.cpu.selection import methods
 from pydarknet.runtime.cpu.separable import DepthwiseConv
-from pydarknet.runtime.cpu.threads import exactly
 from pydarknet.runtime.cpu.winograd import Winograd
 from pydarknet.runtime.portable import lone_convolution
 
@@ -34,88 +34,60 @@ class TrainedConv:
         self.module = module
         """The forward convolution, whose own weights are on the meta device."""
 
-    def empty_output(self, x: Tensor) -> Tensor:
-        """Allocate the output for an input."""
-        return self.module.empty_output(x)
-
     def convolve(self, x: Tensor, weight: Tensor, out: Tensor) -> None:
-        """Compute the output, by kernels alone."""
+        """Compute the output."""
         self.module.with_weights(Taps.of(weight))(x, out=out)
 
-    def empty_gradients(
-        self, x: Tensor, weight: Tensor, needs: tuple[bool, ...]
-    ) -> tuple[Tensor | None, Tensor | None]:
-        """Allocate those of the two gradients that `gradients` is to compute."""
-        return empty_map(*x.shape, dtype=x.dtype), torch.empty_like(weight)
-
-    def gradients(
-        self, x: Tensor, weight: Tensor, gradient: Tensor, of_x: Any, of_weight: Any
-    ) -> None:
-        """From the output's gradient, compute those of the input and weights, by kernels alone."""
-        raise NotImplementedError
-
-    def input_gradient_by_torch(self, x: Tensor, weight: Tensor, gradient: Tensor) -> Tensor:
-        """The input's gradient, where `gradients` leaves that out."""
+    def backward(self, x: Node, weight: Node, gradient: Tensor) -> None:
+        """From the output's gradient, set that of the weights and add to that of the input."""
         raise NotImplementedError
 
 
 class TrainedDense(TrainedConv):
     """A convolution in which every filter reads every channel."""
 
-    def __init__(self, layer: Convolutional, dtype: torch.dtype, images: int, threads: int) -> None:
-        """Plan for mini-batches of so many images. What torch computes gets `threads`."""
+    def __init__(self, layer: Convolutional, dtype: torch.dtype, images: int) -> None:
+        """Plan for mini-batches of so many images."""
         super().__init__(_quickest(_bare(layer), dtype, images))
-        self._threads = threads
         scheme = self.module.scheme
         operand = self.module.filters.weights.dtype if scheme else dtype
         self._weight_gradient = WeightGradient(layer, scheme, operand)
-        self._mirrored = None
-        """The convolution that takes the output's gradient to the input's, at stride 1."""
-        if layer.strides == (1, 1):
-            channels = layer.inputs[0].channels
-            mirrored = lone_convolution(
-                layer.shape, filters=channels, size=layer.size, dilation=layer.dilation
-            )
-            self._mirrored = _quickest(mirrored, dtype, images)
+        self._mirrored = _mirrored(layer, dtype, images)
 
     @staticmethod
     def accepts(layer: Convolutional, dtype: torch.dtype) -> bool:
         """Whether our kernels suit a layer, and multiply this type more quickly than torch's."""
         has_products = dtype == torch.float32 or target.multiplies(dtype)
-        skips_pixels = layer.size < layer.strides[0]
-        return has_products and layer.groups == 1 and is_centred(layer) and not skips_pixels
+        stride = layer.strides[0]
+        fills_words = layer.filters * dtype.itemsize % 4 == 0
+        suits_stride = stride == 1 or (stride <= layer.size and fills_words)
+        return has_products and layer.groups == 1 and is_centred(layer) and suits_stride
 
-    def empty_gradients(
-        self, x: Tensor, weight: Tensor, needs: tuple[bool, ...]
-    ) -> tuple[Tensor | None, Tensor | None]:
-        of_x = empty_map(*x.shape, dtype=x.dtype) if needs[0] and self._mirrored else None
-        return of_x, torch.empty_like(weight) if needs[1] else None
+    def backward(self, x: Node, weight: Node, gradient: Tensor) -> None:
+        if weight.needs_gradient:
+            weight.gradient = torch.empty_like(weight.value)
+            self._weight_gradient.compute(x.value, gradient, weight.gradient)
+        if x.needs_gradient:
+            conv = self._mirrored.with_weights(Taps.of(weight.value).flipped().transposed())
+            x.gradient = conv(gradient, residual=x.gradient, out=x.empty_gradient())
 
-    def gradients(
-        self, x: Tensor, weight: Tensor, gradient: Tensor, of_x: Any, of_weight: Any
-    ) -> None:
-        if of_weight is not None:
-            self._weight_gradient.compute(x, gradient, of_weight)
-        if of_x is not None and self._mirrored:
-            self._mirrored.with_weights(Taps.of(weight).flipped().transposed())(gradient, out=of_x)
 
-    def input_gradient_by_torch(self, x: Tensor, weight: Tensor, gradient: Tensor) -> Tensor:
-        conv = self.module
-        with exactly(self._threads):
-            of_x, _, _ = torch.ops.aten.convolution_backward(
-                gradient,
-                x.to(conv.dtype),
-                weight.to(conv.dtype),
-                bias_sizes=None,
-                stride=conv.stride,
-                padding=conv.padding,
-                dilation=conv.dilation,
-                transposed=False,
-                output_padding=[0, 0],
-                groups=1,
-                output_mask=[True, False, False],
-            )
-        return of_x
+class _Transposed(DirectConv):
+    """A layer of stride 1, for an input whose pixels count as `stride` apart."""
+
+    def __init__(self, layer: Convolutional, dtype: torch.dtype, stride: int) -> None:
+        super().__init__(layer, *_no_weights(layer), dtype, operand=dtype)
+        self._spacing = stride
+
+    def compute(self, x: Map, epilogue: Epilogue, gate: Gate | None = None) -> None:
+        transposed(
+            x=x,
+            window=Window(self.layer.size, self._spacing),
+            dilation=self.layer.window_dilation,
+            filters=self.filters,
+            epilogue=epilogue,
+            scratch=4 * x.channels,
+        )
 
 
 class TrainedDepthwise(TrainedConv):
@@ -126,27 +98,28 @@ class TrainedDepthwise(TrainedConv):
     def __init__(self, layer: Convolutional, dtype: torch.dtype) -> None:
         super().__init__(DepthwiseConv(_bare(layer), *_no_weights(layer), dtype))
 
-    def gradients(
-        self, x: Tensor, weight: Tensor, gradient: Tensor, of_x: Any, of_weight: Any
-    ) -> None:
-        conv = self.module.with_weights(Taps.of(weight).flipped())
-        source = as_map(x)
+    def backward(self, x: Node, weight: Node, gradient: Tensor) -> None:
+        conv = self.module.with_weights(Taps.of(weight.value).flipped())
+        source = as_map(x.value)
         ring = conv.ring(source, source.channels)
-        sums = PartialSums.over(x, weight.numel())
+        sums = PartialSums.over(x.value, weight.value.numel())
+        of_x = x.empty_gradient()
         separable.depthwise_gradients(
             x=source,
             gradient=as_map(gradient),
             window=conv.window,
             flipped=at_most(conv.filters, source.width),
             ring=ring,
-            epilogue=epilogue_of(of_x, None),
+            epilogue=epilogue_of(of_x, residual=x.gradient),
             sums=sums,
             scratch=4 * conv.layer.size * ring.slot,
         )
-        by_tap = torch.empty_like(weight)
+        x.gradient = of_x
+        by_tap = torch.empty_like(weight.value)
         sums.add_up(by_tap)
+        weight.gradient = torch.empty_like(by_tap)
         separable.by_channel(
-            by_tap=by_tap, channels=len(weight), taps=conv.layer.size**2, out=of_weight
+            by_tap=by_tap, channels=len(by_tap), taps=conv.layer.size**2, out=weight.gradient
         )
 
 
@@ -165,6 +138,18 @@ def _bare(layer: Convolutional) -> Convolutional:
         stride=layer.strides[0],
         dilation=layer.dilation,
         groups=layer.groups,
+    )
+
+
+def _mirrored(layer: Convolutional, dtype: torch.dtype, images: int) -> KernelConv:
+    """The convolution that takes the gradient of a layer's output to that of its input."""
+    channels = layer.inputs[0].channels
+    mirrored = lone_convolution(
+        layer.shape, filters=channels, size=layer.size, dilation=layer.dilation
+    )
+    stride = layer.strides[0]
+    return (
+        _quickest(mirrored, dtype, images) if stride == 1 else _Transposed(mirrored, dtype, stride)
     )
 
 

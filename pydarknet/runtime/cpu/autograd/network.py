@@ -1,7 +1,8 @@
 """A network's forward pass for training, with our kernels wherever they are quicker than torch."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -13,19 +14,19 @@ from pydarknet.model.layers.convolution import Convolutional
 from pydarknet.model.layers.dropout import Empty
 from pydarknet.model.layers.joins import Route, Shortcut
 from pydarknet.model.layers.resampling import Upsample
-from pydarknet.network import ModuleGraph, Network
-from pydarknet.runtime.cpu.autograd.block import TrainedBlock
+from pydarknet.network import ModuleGraph, Network, Step
+from pydarknet.runtime.cpu.autograd.block import TrainedBlock, TrainedNorm
 from pydarknet.runtime.cpu.autograd.convolution import TrainedDense, TrainedDepthwise
-from pydarknet.runtime.cpu.autograd.light_layers import TrainedDropout, TrainedMaxPool
+from pydarknet.runtime.cpu.autograd.light_layers import LIGHT_LAYERS
 from pydarknet.runtime.cpu.autograd.pinning import pinned, threads_for
+from pydarknet.runtime.cpu.autograd.stage import Stage, TrainedLayer
 from pydarknet.runtime.cpu.convolutions import kernels_can_finish
 from pydarknet.runtime.cpu.kernels import launch
-from pydarknet.runtime.cpu.kernels.tape import Arenas
+from pydarknet.runtime.cpu.segments import Part, Single, run_parts
 from pydarknet.runtime.cpu.separable import DepthwiseConv
 
-Forward = Callable[..., Tensor]
 LEAST_WORK = 2e7
-"""The `work_of` a layer below which Python's time, and compiling, outweigh a kernel's gain."""
+"""The `work_of` a stage's largest layer below which compiling outweighs the kernels' gain."""
 _FLOPS_PER_VALUE = 100
 """The arithmetic that takes as long as torch's passes over one value of a map."""
 
@@ -40,55 +41,81 @@ def with_kernels(network: Network, dtype: torch.dtype, images: int) -> ModuleGra
 
     Its results do not change when the caller later uses fewer threads than it has now.
     """
-    arenas = Arenas()
-    blocks = [_StandIn(block, dtype, images, arenas) for block in network.blocks]
-    return ModuleGraph(blocks, network.sources, network.results)
+    return _Staged(network, dtype, images)
 
 
-class _StandIn(nn.Module):
-    """Computes what a block does. If a user has put hooks on that block, it calls the block."""
+class _Staged(ModuleGraph):
+    """Runs a network's blocks in stages. Those that a user has put hooks on are left to torch.
 
-    def __init__(self, block: Any, dtype: torch.dtype, images: int, arenas: Arenas) -> None:
-        super().__init__()
-        self.block = block
+    A stage ends where the size of the maps changes, so that the backward pass frees its memory and
+    hands over its gradients as it goes.
+    """
+
+    def __init__(self, network: Network, dtype: torch.dtype, images: int) -> None:
+        super().__init__(network.blocks, network.sources, network.results)
+        self._layers = network.graph.layers
+        self._dtype = dtype
+        self._images = images
+        self._threads = [threads_for(work_of(layer, images)) for layer in self._layers]
+        self._members = [(n, x) for n, block in enumerate(self.blocks) for x in block.modules()]
+        self._parts: dict[Hashable, list[Part]] = {}
+
+    def _run(self, images: Tensor, steps: list[Step], wanted: Sequence[int]) -> list[Tensor]:
+        watched = frozenset(n for n, module in self._members if _has_hooks(module))
+        key = tuple(wanted), watched
+        if key not in self._parts:
+            self._parts[key] = self._divided(steps, watched)
+        return run_parts(self._parts[key], {-1: images}, wanted)
+
+    def _divided(self, steps: list[Step], watched: frozenset[int]) -> list[Part]:
+        """Divide the steps into stages, and single layers for torch."""
+        free = [step.layer for step in steps if self._may_replace(step.layer, watched)]
+        trained = {n: x for n in free if (x := self._trained(self.blocks[n]))}
+
+        def kind(step: Step) -> tuple[bool, tuple[int, ...]]:
+            return step.layer in trained, self._layers[step.layer].shape[1:]
+
+        parts: list[Part] = []
+        for (is_ours, _), group in itertools.groupby(steps, kind):
+            run = list(group)
+            if is_ours and any(map(self._is_large, run)):
+                parts.append(Stage(trained, run, self._dtype))
+            else:
+                parts += [Single(self._by_torch(step, step.layer in free), step) for step in run]
+        return parts
+
+    def _may_replace(self, index: int, watched: frozenset[int]) -> bool:
+        layer = self._layers[index]
+        is_special = layer.is_custom or layer.onlyforward or index in watched
+        return launch.available() and not is_special
+
+    def _is_large(self, step: Step) -> bool:
+        return work_of(self._layers[step.layer], self._images) >= LEAST_WORK
+
+    def _trained(self, block: Any) -> TrainedLayer | None:
+        """What computes a whole block by our kernels, if they can."""
         layer = block.layer
-        self._plain = block.__call__
-        if not _is_exact(layer):
-            self._plain = functools.partial(pinned, block, threads_for(work_of(layer, images)))
-        self._parts = list(block.modules())
-        self._quick: Forward = self._plain
-        if launch.available() and not layer.onlyforward:
-            self._quick = _by_kernels(block, dtype, images, arenas) or self._plain
+        if not isinstance(layer, Convolutional):
+            return next((kind(block) for kind in LIGHT_LAYERS if kind.accepts(layer)), None)
+        if DepthwiseConv.accepts(layer):
+            return TrainedBlock(block, TrainedDepthwise(layer, self._dtype))
+        if TrainedDense.accepts(layer, self._dtype):
+            return TrainedBlock(block, TrainedDense(layer, self._dtype, self._images))
+        return None
 
-    def forward(self, *inputs: Tensor) -> Tensor:
-        is_watched = any(map(_has_hooks, self._parts))
-        return self._plain(*inputs) if is_watched else self._quick(*inputs)
-
-
-def _by_kernels(block: Any, dtype: torch.dtype, images: int, arenas: Arenas) -> Forward | None:
-    """A block's forward pass by our kernels, or None if it is left to torch."""
-    layer = block.layer
-    work = work_of(layer, images)
-    if layer.is_custom:
-        return None
-    if TrainedDropout.accepts(layer):
-        return TrainedDropout(block)
-    if work < LEAST_WORK:
-        return None
-    if TrainedMaxPool.accepts(layer):
-        return TrainedMaxPool(layer)
-    if not isinstance(layer, Convolutional) or not kernels_can_finish(layer):
-        return None
-    if DepthwiseConv.accepts(layer):
-        return TrainedBlock(block, TrainedDepthwise(layer, dtype), arenas)
-    threads = threads_for(work)
-    if TrainedDense.accepts(layer, dtype):
-        return TrainedBlock(block, TrainedDense(layer, dtype, images, threads), arenas)
-    if not layer.normalized:
-        return None
-    convolve = functools.partial(layer.convolve, block.conv)
-    finish = TrainedBlock(block, None, arenas)
-    return lambda x: finish(pinned(convolve, threads, x))
+    def _by_torch(self, step: Step, may_replace: bool) -> Callable[..., Tensor]:
+        """A block's forward pass by torch. Our kernels may still take a convolution's norm."""
+        block: Any = self.blocks[step.layer]
+        layer = block.layer
+        if _is_exact(layer):
+            return block
+        threads = self._threads[step.layer]
+        has_norm = isinstance(layer, Convolutional) and layer.normalized
+        if not (may_replace and has_norm and kernels_can_finish(layer) and self._is_large(step)):
+            return functools.partial(pinned, block, threads)
+        convolve = functools.partial(layer.convolve, block.conv)
+        finish = Stage({step.layer: TrainedNorm(block)}, [step], self._dtype)
+        return lambda x: finish(pinned(convolve, threads, x))[0]
 
 
 def _is_exact(layer: Layer) -> bool:

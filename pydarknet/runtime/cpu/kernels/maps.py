@@ -118,6 +118,15 @@ def combine(
 
 
 @Kernel
+def add(worker: Worker, x: Map | None, other: Map | None, out: Map) -> None:
+    """Add two maps. One that is None counts as zeros."""
+    for pixel in worker.share(out.pixels):
+        for c, lanes in spans(out.channels, LANES):
+            terms = [(term.at(pixel) + c).load(lanes) for term in (x, other) if term]
+            (out.at(pixel) + c).store(sum(terms, Floats.zeros(lanes)))
+
+
+@Kernel
 def average(worker: Worker, x: Map, out: Map) -> None:
     """Global average pooling. Summing row by row keeps the rounding error small."""
     lanes = min(LANES, x.channels)

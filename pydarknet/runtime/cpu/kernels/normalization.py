@@ -12,12 +12,14 @@ from pydarknet.runtime.cpu.kernels.target import LANES
 from pydarknet.runtime.cpu.kernels.tracing import (
     Index,
     Variable,
+    as_int,
     ceil_div,
     loop,
+    maximum,
     minimum,
     spans,
 )
-from pydarknet.runtime.cpu.kernels.vectors import Floats
+from pydarknet.runtime.cpu.kernels.vectors import Floats, Pointer
 from pydarknet.runtime.cpu.kernels.worker import Worker
 
 _RUN_VALUES = 2048
@@ -33,6 +35,15 @@ class Norm(NamedTuple):
     scale: Buffer
     bias: Buffer
     activation: str
+
+
+class Running(NamedTuple):
+    """A norm's running statistics."""
+
+    mean: Buffer
+    variance: Buffer
+    totals: Buffer = None
+    """With CmBN, the iteration's sums so far: rows of means, of mean squares and of ones."""
 
 
 class _Column(NamedTuple):
@@ -89,15 +100,47 @@ def moments(worker: Worker, x: Map, sums: PartialSums) -> None:
             (row + x.channels + column.c).add(squares.value)
 
 
+def _gathered(totals: Pointer, step: Index, mean: Floats, square: Floats) -> tuple[Floats, Floats]:
+    """Add a mini-batch to CmBN's totals, and return the iteration's mean and variance so far."""
+    rows = [totals + n * step for n in range(3)]
+    for row, value in zip(rows, [mean, square, Floats.zeros(mean.lanes) + 1], strict=True):
+        row.add(value)
+    means, squares, count = (row.load(mean.lanes) for row in rows)
+    mean = means / count
+    return mean, (squares / count - mean * mean).at_least(0)
+
+
 @Kernel
-def finish_moments(worker: Worker, x: Map, statistics: Buffer) -> None:
-    """Turn the totals of `moments` into a row of means, and one of variances, in place."""
+def finish_moments(
+    worker: Worker,
+    first_pixel: Buffer,
+    channels: Dynamic,
+    count: Dynamic,
+    statistics: Buffer,
+    running: Running,
+    momentum: float,
+) -> None:
+    """Turn the totals of `moments` into a row of means and one of variances, in place.
+
+    It moves the running statistics towards them.
+    """
     for _ in worker.share(1):
-        for c, lanes in spans(x.channels, LANES):
-            places = statistics + c, statistics + x.channels + c
-            offset, squares = (place.load(lanes) / Floats.of(x.pixels, lanes) for place in places)
-            places[0].store((x.buffer + c).load(lanes) + offset)
-            places[1].store(squares - offset * offset)
+        for c, lanes in run_of(channels):
+            places = statistics + c, statistics + channels + c
+            pixels = Floats.of(count, lanes)
+            offset, squares = (place.load(lanes) / pixels for place in places)
+            mean = (first_pixel + c).load(lanes) + offset
+            variance = squares - offset * offset
+            correction = pixels / Floats.of(as_int(maximum(count - 1, 1)), lanes)
+            unbiased = variance * correction
+            if running.totals:
+                square = (variance + mean * mean) * correction
+                mean, variance = _gathered(running.totals + c, channels, mean, square)
+                unbiased = variance
+            places[0].store(mean)
+            places[1].store(variance)
+            for place, new in (running.mean + c, mean), (running.variance + c, unbiased):
+                place.add((new - place.load(lanes)) * momentum)
 
 
 @Kernel

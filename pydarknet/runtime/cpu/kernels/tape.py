@@ -1,19 +1,20 @@
 """Records many kernel calls and replays them as one launch, with their maps in one arena."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pydarknet.runtime.cpu.kernels.launch import as_numbers, launch, recording
+from pydarknet.runtime.cpu.kernels.launch import Job, as_numbers, launch, recording
 from pydarknet.runtime.cpu.memory import CACHE_LINE, long_lived
 
 _ABSOLUTE = 0
 _ARENA = 1
-"""Origins that a job's addresses are counted from. Those of the inputs and the results follow."""
+_FIRST_SOURCE = 2
+"""Origins that a job's addresses are counted from. The other sources and the results follow."""
 
 
 class _Lifetime(NamedTuple):
@@ -47,32 +48,44 @@ class Arenas:
 
 
 class Tape:
-    """Replays a function of dense maps that does nothing but make maps and views, and call kernels.
+    """Replays recorded kernel calls on other sources of the same layouts, to make new results.
 
-    What any kernel takes as a `Buffer` gets a place in one arena, and other `Constants` must
-    outlive the tape. Threads may share it.
+    Any other `Buffer` gets a place in one arena, which without `arenas` is allocated for each call.
+    Other `Constants` must outlive the tape. Threads may share it.
     """
 
     def __init__(
-        self, function: Callable[..., list[Tensor]], sources: Sequence[Tensor], arenas: Arenas
+        self,
+        jobs: Sequence[Job],
+        sources: Sequence[Tensor],
+        results: Sequence[Tensor],
+        arenas: Arenas | None = None,
     ) -> None:
-        with recording() as jobs:
-            results = function(*sources)
-        movable = {_base(x) for job in jobs for x in job.buffers}
+        movable = buffers_of(jobs)
         uses = [
             (step, place, x)
             for step, job in enumerate(jobs)
             for place, x in enumerate(job.arguments)
-            if isinstance(x, Tensor) and _base(x) in movable
+            if isinstance(x, Tensor) and storage_address(x) in movable
         ]
-        outer = {_base(x): x for x in [*sources, *results]}
+        # For each storage: its origin, and where it starts from there.
         homes = {
-            base: (origin, base - x.data_ptr() if origin <= _ARENA + len(sources) else 0)
-            for origin, (base, x) in enumerate(outer.items(), _ARENA + 1)
+            storage_address(x): (origin, storage_address(x) - x.data_ptr())
+            for origin, x in enumerate(sources, _FIRST_SOURCE)
         }
+        self._fresh: list[tuple[int, torch.dtype]] = []
+        self._views = []
+        for x in results:
+            base = storage_address(x)
+            if base not in homes:
+                homes[base] = _FIRST_SOURCE + len(sources) + len(self._fresh), 0
+                self._fresh.append((x.untyped_storage().nbytes() // x.itemsize, x.dtype))
+            origin, start = homes[base]
+            offset = start // x.itemsize + x.storage_offset()
+            self._views.append((origin - _FIRST_SOURCE, x.shape, x.stride(), offset))
         lifetimes: dict[int, _Lifetime] = {}
         for step, _, x in uses:
-            base = _base(x)
+            base = storage_address(x)
             if base not in homes:
                 first_step = lifetimes[base].first_step if base in lifetimes else step
                 size = x.untyped_storage().nbytes()
@@ -85,22 +98,26 @@ class Tape:
         self._numbers = as_numbers(jobs)
         self._origins = np.full_like(self._numbers, _ABSOLUTE)
         for step, place, x in uses:
-            origin, start = homes[_base(x)]
+            origin, start = homes[storage_address(x)]
             self._origins[step, place] = origin
-            self._numbers[step, place] += start - _base(x)
-        self._arenas = arenas
+            self._numbers[step, place] += start - storage_address(x)
+        self._borrowed = arenas.borrowed if arenas else _allocated
         self._map_bytes = max((allocation.stop for allocation in allocations), default=0)
         self._scratch_bytes = max((job.scratch for job in jobs), default=0)
-        fresh = list(outer.values())[len(sources) :]
-        self._fresh = [(x.untyped_storage().nbytes() // x.itemsize, x.dtype) for x in fresh]
-        self._views = [
-            (list(outer).index(_base(x)), x.shape, x.stride(), x.storage_offset()) for x in results
-        ]
+
+    @classmethod
+    def of(
+        cls, function: Callable[..., list[Tensor]], sources: Sequence[Tensor], arenas: Arenas
+    ) -> "Tape":
+        """Record a function that does nothing but make maps and views, and call kernels."""
+        with recording() as jobs:
+            results = function(*sources)
+        return cls(jobs, sources, results, arenas)
 
     def __call__(self, *sources: Tensor) -> list[Tensor]:
         outer = [*sources, *(sources[0].new_empty(n, dtype=dtype) for n, dtype in self._fresh)]
         threads = torch.get_num_threads()
-        with self._arenas.borrowed(self._map_bytes + threads * self._scratch_bytes) as arena:
+        with self._borrowed(self._map_bytes + threads * self._scratch_bytes) as arena:
             origins = np.array([0, arena.data_ptr(), *(x.data_ptr() for x in outer)], np.int64)
             scratch = arena.data_ptr() + self._map_bytes
             launch(self._numbers + origins[self._origins], scratch, self._scratch_bytes, threads)
@@ -110,8 +127,18 @@ class Tape:
         ]
 
 
-def _base(x: Tensor) -> int:
+def storage_address(x: Tensor) -> int:
+    """The address of a tensor's storage, which all its views share."""
     return x.untyped_storage().data_ptr()
+
+
+def buffers_of(jobs: Iterable[Job]) -> dict[int, Tensor]:
+    """A view of each storage that some jobs take as a `Buffer`, by its address."""
+    return {storage_address(x): x for job in jobs for x in job.buffers}
+
+
+def _allocated(size: int) -> AbstractContextManager[Tensor]:
+    return nullcontext(torch.empty(size, dtype=torch.uint8, device="cpu"))
 
 
 def _allocate(lifetimes: Iterable[_Lifetime]) -> list[_Allocation]:
