@@ -47,7 +47,7 @@ def with_kernels(network: Network, dtype: torch.dtype, images: int) -> ModuleGra
 class _Staged(ModuleGraph):
     """Runs a network's blocks in stages. Those that a user has put hooks on are left to torch.
 
-    A stage ends where the size of the maps changes, so that the backward pass frees its memory and
+    A stage ends before a convolution whose maps have another size, so that the backward pass frees its memory and
     hands over its gradients as it goes.
     """
 
@@ -72,11 +72,16 @@ class _Staged(ModuleGraph):
         free = [step.layer for step in steps if self._may_replace(step.layer, watched)]
         trained = {n: x for n in free if (x := self._trained(self.blocks[n]))}
 
-        def kind(step: Step) -> tuple[bool, tuple[int, ...]]:
-            return step.layer in trained, self._layers[step.layer].shape[1:]
+        size = None
+
+        def kind(step: Step) -> Hashable:
+            nonlocal size
+            if isinstance(layer := self._layers[step.layer], Convolutional):
+                size = layer.shape[1:]
+            return step.layer in trained and (size,)
 
         parts: list[Part] = []
-        for (is_ours, _), group in itertools.groupby(steps, kind):
+        for is_ours, group in itertools.groupby(steps, kind):
             run = list(group)
             if is_ours and any(map(self._is_large, run)):
                 parts.append(Stage(trained, run, self._dtype))
