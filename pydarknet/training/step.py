@@ -95,7 +95,8 @@ class TrainStep:
         """Run iteration n, on a mini-batch per entry of `slots`."""
         if self.group.device.type == "cpu":
             memory.reserve(self._footprint)  # Each time, since validation trims the heap.
-        with compiler_errors(), threads.limited(self._team.size):
+        size = self._team.size
+        with compiler_errors(), threads.limited(size):
             readings = self.backward(n, batches, wants_to_stop)
         total, *parts, stop_votes, overflow = readings.tolist()
         if not math.isfinite(total):
@@ -103,7 +104,8 @@ class TrainStep:
         if overflow:
             self.optimizer.skip()
         else:
-            with threads.limited(self._team.size):
+            # A larger team is untried, and an update waits for all its threads at every tensor.
+            with threads.limited(min(size, self._team.size)):
                 self.optimizer.step(n)
         return Outcome(parts, is_stopping=stop_votes > 0)
 

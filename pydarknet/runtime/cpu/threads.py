@@ -180,12 +180,13 @@ class Team:
     def _judge(self, window: Passes) -> None:
         cost = window.seconds / window.work * window.size**_PRICE_OF_THREADS
         is_starved = window.own_seconds < _STARVED_SHARE * window.seconds
+        has_room = self._has_room()  # At every window, so that it speaks of this one alone.
         if self._before_trial:
             self._end_trial(*self._before_trial, cost, is_starved)
         elif is_starved and window.size > 1 and self._shrinking.is_due():
             self._before_trial = self.size, cost
             self.size = 3 * window.size // 4
-        elif self.size < self.most and self._growing.is_due() and self._has_room():
+        elif self.size < self.most and self._growing.is_due() and has_room:
             self._before_trial = self.size, cost
             self.size = min(math.ceil(4 * self.size / 3), self.most)
 

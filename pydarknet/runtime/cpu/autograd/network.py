@@ -24,9 +24,10 @@ from pydarknet.runtime.cpu.convolutions import kernels_can_finish
 from pydarknet.runtime.cpu.kernels import launch
 from pydarknet.runtime.cpu.segments import Part, Single, run_parts
 from pydarknet.runtime.cpu.separable import DepthwiseConv
+from pydarknet.runtime.cpu.threads import exactly
 
 LEAST_WORK = 2e7
-"""The `work_of` a stage's largest layer below which compiling outweighs the kernels' gain."""
+"""The `work_of` a network's largest layer below which compiling outweighs the kernels' gain."""
 _FLOPS_PER_VALUE = 100
 """The arithmetic that takes as long as torch's passes over one value of a map."""
 
@@ -47,8 +48,8 @@ def with_kernels(network: Network, dtype: torch.dtype, images: int) -> ModuleGra
 class _Staged(ModuleGraph):
     """Runs a network's blocks in stages. Those that a user has put hooks on are left to torch.
 
-    A stage ends before a convolution whose maps have another size, so that the backward pass frees its memory and
-    hands over its gradients as it goes.
+    A stage ends before a convolution whose maps have another size. So the backward pass frees its
+    memory, and hands over its gradients, as it goes.
     """
 
     def __init__(self, network: Network, dtype: torch.dtype, images: int) -> None:
@@ -56,7 +57,9 @@ class _Staged(ModuleGraph):
         self._layers = network.graph.layers
         self._dtype = dtype
         self._images = images
-        self._threads = [threads_for(work_of(layer, images)) for layer in self._layers]
+        self._threads = torch.get_num_threads()
+        is_large = any(work_of(layer, images) >= LEAST_WORK for layer in self._layers)
+        self._has_kernels = is_large and launch.available()
         self._members = [(n, x) for n, block in enumerate(self.blocks) for x in block.modules()]
         self._parts: dict[Hashable, list[Part]] = {}
 
@@ -64,7 +67,8 @@ class _Staged(ModuleGraph):
         watched = frozenset(n for n, module in self._members if _has_hooks(module))
         key = tuple(wanted), watched
         if key not in self._parts:
-            self._parts[key] = self._divided(steps, watched)
+            with exactly(self._threads):
+                self._parts[key] = self._divided(steps, watched)
         return run_parts(self._parts[key], {-1: images}, wanted)
 
     def _divided(self, steps: list[Step], watched: frozenset[int]) -> list[Part]:
@@ -83,7 +87,7 @@ class _Staged(ModuleGraph):
         parts: list[Part] = []
         for is_ours, group in itertools.groupby(steps, kind):
             run = list(group)
-            if is_ours and any(map(self._is_large, run)):
+            if is_ours:
                 parts.append(Stage(trained, run, self._dtype))
             else:
                 parts += [Single(self._by_torch(step, step.layer in free), step) for step in run]
@@ -92,10 +96,7 @@ class _Staged(ModuleGraph):
     def _may_replace(self, index: int, watched: frozenset[int]) -> bool:
         layer = self._layers[index]
         is_special = layer.is_custom or layer.onlyforward or index in watched
-        return launch.available() and not is_special
-
-    def _is_large(self, step: Step) -> bool:
-        return work_of(self._layers[step.layer], self._images) >= LEAST_WORK
+        return self._has_kernels and not is_special
 
     def _trained(self, block: Any) -> TrainedLayer | None:
         """What computes a whole block by our kernels, if they can."""
@@ -114,9 +115,9 @@ class _Staged(ModuleGraph):
         layer = block.layer
         if _is_exact(layer):
             return block
-        threads = self._threads[step.layer]
+        threads = threads_for(work_of(layer, self._images))
         has_norm = isinstance(layer, Convolutional) and layer.normalized
-        if not (may_replace and has_norm and kernels_can_finish(layer) and self._is_large(step)):
+        if not (may_replace and has_norm and kernels_can_finish(layer)):
             return functools.partial(pinned, block, threads)
         convolve = functools.partial(layer.convolve, block.conv)
         finish = Stage({step.layer: TrainedNorm(block)}, [step], self._dtype)

@@ -13,6 +13,7 @@ from pydarknet.network import Step
 from pydarknet.runtime.cpu.autograd.recorded import Backward, Node, Recorded
 from pydarknet.runtime.cpu.memory import dense, empty_map
 from pydarknet.runtime.cpu.segments import Maps, Part, concatenates, homes_in_routes
+from pydarknet.runtime.cpu.threads import exactly
 
 Pullback = Callable[[Tensor], None]
 """Calls the kernels that take the gradient of a layer's output to its inputs and parameters."""
@@ -55,6 +56,8 @@ class Stage(Part):
         self._steps = steps
         self._layers = {step.layer: layers[step.layer] for step in steps}
         self._dtype = dtype
+        self._threads = torch.get_num_threads()
+        """The team that the work is divided for. A smaller one replays the same tapes."""
         self._recorded: dict[Hashable, Recorded] = {}
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
@@ -63,10 +66,11 @@ class Stage(Part):
         tensors = [*maps, *itertools.chain(*by_layer)]
         needs = tuple(x.requires_grad for x in tensors)
         modes = tuple(layer.mode() for layer in self._layers.values())
-        key = torch.get_num_threads(), tuple(x.shape for x in maps), needs, modes
+        key = tuple(x.shape for x in maps), needs, modes
         if key not in self._recorded:
             passes = functools.partial(self._passes, list(map(len, by_layer)))
-            self._recorded[key] = Recorded(passes, tensors, needs)
+            with exactly(self._threads):
+                self._recorded[key] = Recorded(passes, tensors, needs)
         return self._recorded[key](*tensors)
 
     def _passes(self, counts: list[int], given: list[Node]) -> tuple[list[Node], Backward]:
