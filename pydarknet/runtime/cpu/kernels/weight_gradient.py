@@ -78,8 +78,8 @@ class Division(NamedTuple):
 def _layout(plan: GradientPlan, group: Dynamic) -> list[tuple[int, Dynamic]]:
     """The steps of the three `Tiles` in the scratch: inputs, gradients and products."""
     words = group // plan.in_word
-    pitch = point_step(1, plan.columns, torch.float32)
-    shapes = (words, pitch), (words, STRIP), (STRIP, plan.span)
+    columns, filters = (point_step(1, n, torch.float32) for n in (plan.columns, STRIP))
+    shapes = (words, columns), (words, filters), (STRIP, plan.span)
     return [(step, point_step(count, step, torch.float32)) for count, step in shapes]
 
 
@@ -175,10 +175,9 @@ def _multiply(
             for word in loop(words):
                 (upcoming + word * inputs.step).prefetch()
                 if plan.scheme:
-                    (upcoming_left + word * STRIP).prefetch()
-                sums.step(
-                    [left + word * STRIP + f + n for n in range(rows)], right + word * inputs.step
-                )
+                    (upcoming_left + word * gradients.step).prefetch()
+                first = left + word * gradients.step + f
+                sums.step([first + n for n in range(rows)], right + word * inputs.step)
             for n, lane, total in sums:
                 (products.at(point, f + n) + lane).store(total)
 
