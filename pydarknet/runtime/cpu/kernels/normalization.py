@@ -60,10 +60,16 @@ class _Column(NamedTuple):
     def pixels(self, *maps: Map) -> Iterator[list[Buffer]]:
         """Loop over the run, with a pointer into each map. The next run is prefetched."""
         for pixel in loop(self.start, self.stop):
-            places = [x.at(pixel) + self.c for x in maps]
-            for x, place in zip(maps, places, strict=True):
-                (place + _run_length(x) * x.pitch).prefetch()
-            yield places
+            for x in maps:
+                self._upcoming(x, pixel).prefetch()
+            yield [x.at(pixel) + self.c for x in maps]
+
+    def _upcoming(self, x: Map, pixel: Index) -> Pointer:
+        """One vector of the next run. A dense map's come in the order that memory serves best."""
+        length = _run_length(x)
+        if x.pitch > x.channels:
+            return x.at(pixel + length) + self.c
+        return x.at(self.start + length) + self.c * length + (pixel - self.start) * self.lanes
 
 
 def _run_length(x: Map) -> int:
