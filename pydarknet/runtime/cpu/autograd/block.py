@@ -21,7 +21,8 @@ from pydarknet.runtime.cpu.memory import dense, empty_map
 class TrainedNorm(TrainedLayer):
     """A convolutional layer's norm and activation, for an input that is convolved already.
 
-    A bias without a norm counts as a norm that changes nothing.
+    The input's gradient overwrites the input, which must have no other reader. A bias without a
+    norm counts as a norm that changes nothing.
     """
 
     def __init__(self, block: Any) -> None:
@@ -62,10 +63,9 @@ class TrainedNorm(TrainedLayer):
             normalization.parameter_gradients(**given, norm=norm, sums=sums)
             sums.add_up(of_norm)
             bias.gradient, scale.gradient = of_norm
-            of_x = x.empty_gradient()
             totals = of_norm if is_measuring else None
-            normalization.input_gradient(**given, norm=norm, totals=totals, out=as_map(of_x))
-            x.add_gradient(of_x)
+            normalization.input_gradient(**given, norm=norm, totals=totals)
+            x.gradient = x.value
 
         return out, pullback
 
@@ -108,7 +108,6 @@ class TrainedBlock(TrainedNorm):
 
         def pullback(gradient: Tensor) -> None:
             through_norm(gradient)
-            assert convolved.gradient is not None
-            self._conv.backward(x, weight, convolved.gradient)
+            self._conv.backward(x, weight, gradient=convolved.value)
 
         return out, pullback

@@ -45,6 +45,7 @@ class Recorded:
     """A function's forward and backward passes, recorded for dense tensors of certain shapes.
 
     Whatever the backward pass reads of the forward pass's memory is saved, and all else is freed.
+    It may overwrite what was saved.
     """
 
     def __init__(
@@ -93,7 +94,9 @@ class _Replay(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *of_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        recorded = context.recorded
+        recorded, context.recorded = context.recorded, None
+        if recorded is None:
+            raise RuntimeError("The CPU kernels' backward pass can run once for each forward pass.")
         incoming = map(dense, itertools.compress(of_outputs, recorded.is_differentiable))
         gradients = iter(recorded.backward(*incoming, *context.saved_tensors))
         return None, *(next(gradients) if has else None for has in recorded.has_gradient)

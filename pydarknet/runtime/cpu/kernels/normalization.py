@@ -188,10 +188,11 @@ def parameter_gradients(
 
 
 @Kernel
-def input_gradient(
-    worker: Worker, x: Map, gradient: Map, norm: Norm, totals: Buffer, out: Map
-) -> None:
-    """The gradient of `x`. With the parameters' `totals`, it flows through the statistics too."""
+def input_gradient(worker: Worker, x: Map, gradient: Map, norm: Norm, totals: Buffer) -> None:
+    """Replace `x` by its gradient. With the parameters' `totals`, it flows through the statistics.
+
+    Writing to another map would cost a read of that one too.
+    """
     for column in _own_columns(worker, x):
         mean, inverse, scale, bias = column.of(*norm[:4])
         of_bias = of_scale = Floats.zeros(column.lanes)
@@ -199,8 +200,8 @@ def input_gradient(
             share = (Floats.zeros(column.lanes) + 1) / Floats.of(x.pixels, column.lanes)
             of_bias, of_scale = (each * share for each in column.of(totals, totals + x.channels))
         factor = scale * inverse
-        for source, incoming, target in column.pixels(x, gradient, out):
+        for source, incoming in column.pixels(x, gradient):
             normal = (source.load(column.lanes) - mean) * inverse
             slope = derivative(normal * scale + bias, norm.activation)
             inner = incoming.load(column.lanes) * slope
-            target.store((inner - of_bias - normal * of_scale) * factor)
+            source.store((inner - of_bias - normal * of_scale) * factor)

@@ -108,9 +108,9 @@ def _correlate_row(
             taps = [line + j * ring.pitch for line in lines for j in range(size)]
             totals = [Variable(Floats.zeros(lanes)) for _ in taps]
             for column in loop(x.width):
-                source = x.at(at + column) + c
-                (source + x.width * x.pitch).prefetch()
-                value = source.load(lanes)
+                # The next row is fetched in the order of its addresses.
+                (x.at(at + x.width) + c * x.width + column * lanes).prefetch()
+                value = (x.at(at + column) + c).load(lanes)
                 for tap, total in zip(taps, totals, strict=True):
                     total.value += value * (tap + column * ring.pitch).load(lanes)
             for n, total in enumerate(totals):
