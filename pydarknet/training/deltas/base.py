@@ -111,7 +111,8 @@ class Delta(nn.Module):
         for decoder, x in zip(self.decoders, maps, strict=True):
             activated = decoder.head.activate(decoder.head.rows(x))
             rows.append(activated.flatten(1, 3))
-            boxes.append(decoder.all_boxes(activated, layout.size).flatten(1, 3))
+            geometry = _planes(activated[..., : self.objectness_field]).movedim(0, -1)
+            boxes.append(decoder.all_boxes(geometry, layout.size).flatten(1, 3))
         all_rows = torch.cat(rows, 1).flatten(0, 1)
         all_boxes = torch.cat(boxes, 1).flatten(0, 1)
         delta = all_rows.new_zeros(len(all_rows) + 1, all_rows.shape[1])
@@ -180,12 +181,16 @@ class Delta(nn.Module):
         return deltas
 
 
+def _planes(rows: Tensor) -> Tensor:
+    """A copy with the last axis first, so that torch's loops run along predictions, not fields."""
+    return rows.movedim(-1, 0).contiguous()
+
+
 def best_overlap(
     boxes: Tensor, truth: Tensor, layout: Layout, wants_nearest: bool
 ) -> tuple[Tensor, Tensor | None]:
     """Each prediction's highest IoU with a ground-truth box of its image and, if wanted, which."""
-    # With a plane for each side, torch's loops run along the predictions, and use vectors.
-    planes = to_corners(boxes).T.contiguous().view(4, -1, len(layout.slots))
+    planes = _planes(to_corners(boxes)).view(4, -1, len(layout.slots))
     theirs = to_corners(truth[:, None, 2:])
     images = truth[:, 0].long()
     parts = [slice(None)]
