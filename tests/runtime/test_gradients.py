@@ -128,6 +128,40 @@ def test_each_way_to_convolve(algorithm, scheme, precision, monkeypatch):
     assert_matches_float64(graph, dense(torch.randn(5, *graph.image)), dtype)
 
 
+JOINS = {
+    "nested routes": "[route] layers=-1,-2 {pointwise} [route] layers=-1,-2,-4,-1",
+    "a group that is read twice": "[route] layers=-1 groups=2 group_id=0 [route] layers=-1,-2,-3",
+    "a shared gradient": "[shortcut] from=-2 {pointwise} [shortcut] from=-2 [shortcut] from=-5",
+    "shared weights": "{pointwise} share_index=1",
+    "another stage": "{pointwise} size=3 stride=2 [route] layers=0 [maxpool] size=2 stride=2"
+    " [route] layers=-1,-3",
+}
+
+
+@pytest.mark.parametrize("joins", JOINS)
+def test_maps_and_weights_with_several_readers(joins):
+    pointwise = f"{CONV} filters=16"
+    layers = f"{pointwise} {pointwise} {JOINS[joins].format(pointwise=pointwise)}"
+    graph = graph_of(layers, "width=12 height=10 channels=16")
+    assert_matches_float64(graph, dense(torch.randn(3, *graph.image)))
+
+
+@pytest.mark.parametrize("window", ["size=5 stride=3", slow("size=3 stride=2 dilation=2")])
+def test_a_strided_input_gradient_is_added_to_another(window):
+    pool = f"[maxpool] size=3 {window.split()[1]}"
+    layers = f"[empty] {CONV} filters=6 {window} [route] layers=0 {pool} [route] layers=-1,-3"
+    graph = graph_of(layers, "width=13 height=11 channels=21")
+    assert_matches_float64(graph, dense(torch.randn(3, *graph.image)))
+
+
+def test_a_second_backward_pass_is_refused():
+    network = random_network(graph_of(f"{CONV} filters=16 size=3")).train()
+    (output,) = with_kernels(network, torch.float32, 2)(torch.rand(2, 3, 32, 32))
+    output.sum().backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="once for each forward pass"):
+        output.sum().backward()
+
+
 def test_frozen_layers_and_cross_mini_batch_norm():
     def prepare(network):
         network.blocks[0].eval().requires_grad_(False)
@@ -151,9 +185,10 @@ def test_the_same_bytes_on_a_team_of_any_size(threads):
     graph = graph_of(MIXED, "width=70 height=50 channels=3")
     images = dense(torch.randn(6, *graph.image))
     outcomes = []
-    for team in (7, 2, 1):
+    for most, team in [(7, 7), (7, 2), (1, 1)]:
         network = random_network(graph).train()
-        module = with_kernels(network, torch.float32, 6)
+        with exactly(most):
+            module = with_kernels(network, torch.float32, 6)
         with exactly(team):
             outcomes.append(results(module, network, images))
     for outcome in outcomes[1:]:
@@ -190,6 +225,7 @@ def test_dropout():
 def test_a_users_hook_sees_its_layer():
     network = random_network(graph_of(f"{CONV} filters=16 size=3")).train()
     module = with_kernels(network, torch.float32, 2)
+    module(torch.rand(2, 3, 32, 32))
     shapes = []
     network.blocks[0].conv.register_forward_hook(lambda _, x, y: shapes.append(y.shape))
     module(torch.rand(2, 3, 32, 32))

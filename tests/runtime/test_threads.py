@@ -218,3 +218,13 @@ def test_a_training_team_tries_to_grow_only_beside_an_idle_core(idle_cores, size
         clock.now += 1
         team.add(Passes(team.size, work=1, seconds=0.3 / team.size, own_seconds=0.3))
     assert team.size == size
+
+
+def test_a_core_that_was_idle_before_a_neighbour_came_is_no_room_to_grow(monkeypatch):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("pydarknet.runtime.cpu.threads.time", clock)
+    monkeypatch.setattr("psutil.cpu_times", lambda: SimpleNamespace(idle=min(clock.now, 100)))
+    team = Team(2, IdleMeter())
+    for clock.now in range(101, 106):
+        team.add(Passes(team.size, work=1, seconds=team.size, own_seconds=1))
+        assert team.size == 1

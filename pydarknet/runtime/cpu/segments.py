@@ -117,7 +117,8 @@ class _Recorder:
             if has_residual and maps[sources[1]].shape != maps[layer].shape:
                 # At another size than the cfg's, a residual may need torch to expand it.
                 return functools.partial(self._results, homes={})
-        routes = [step for step in self.steps if concatenates(self.blocks[step.layer].layer)]
+        light = [step for step in self.steps if isinstance(self.blocks[step.layer], LightLayer)]
+        routes = [step for step in light if concatenates(self.blocks[step.layer].layer)]
         homes = homes_in_routes(routes, maps, outside=self.sources)
         return Tape.of(functools.partial(self._results, homes=homes), inputs, self.arenas)
 

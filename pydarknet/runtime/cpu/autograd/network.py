@@ -2,13 +2,13 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from pydarknet.model.layers import Layer
+from pydarknet.model.layers import Layer, Size
 from pydarknet.model.layers.activations import SLOPES
 from pydarknet.model.layers.convolution import Convolutional
 from pydarknet.model.layers.dropout import Empty
@@ -73,30 +73,24 @@ class _Staged(ModuleGraph):
 
     def _divided(self, steps: list[Step], watched: frozenset[int]) -> list[Part]:
         """Divide the steps into stages, and single layers for torch."""
-        free = [step.layer for step in steps if self._may_replace(step.layer, watched)]
-        trained = {n: x for n in free if (x := self._trained(self.blocks[n]))}
+        free = {step.layer for step in steps if self._may_replace(step.layer)} - watched
+        trained = {n: layer for n in free if (layer := self._trained(self.blocks[n]))}
+        sizes = list(_convolved_sizes(self._layers))
 
-        size = None
-
-        def kind(step: Step) -> Hashable:
-            nonlocal size
-            if isinstance(layer := self._layers[step.layer], Convolutional):
-                size = layer.shape[1:]
-            return step.layer in trained and (size,)
+        def kind(step: Step) -> tuple[bool, Size]:
+            return step.layer in trained, sizes[step.layer]
 
         parts: list[Part] = []
-        for is_ours, group in itertools.groupby(steps, kind):
-            run = list(group)
+        for (is_ours, _), run in itertools.groupby(steps, kind):
             if is_ours:
-                parts.append(Stage(trained, run, self._dtype))
+                parts.append(Stage(trained, list(run), self._dtype))
             else:
                 parts += [Single(self._by_torch(step, step.layer in free), step) for step in run]
         return parts
 
-    def _may_replace(self, index: int, watched: frozenset[int]) -> bool:
+    def _may_replace(self, index: int) -> bool:
         layer = self._layers[index]
-        is_special = layer.is_custom or layer.onlyforward or index in watched
-        return self._has_kernels and not is_special
+        return self._has_kernels and not (layer.is_custom or layer.onlyforward)
 
     def _trained(self, block: Any) -> TrainedLayer | None:
         """What computes a whole block by our kernels, if they can."""
@@ -122,6 +116,15 @@ class _Staged(ModuleGraph):
         convolve = functools.partial(layer.convolve, block.conv)
         finish = Stage({step.layer: TrainedNorm(block)}, [step], self._dtype)
         return lambda x: finish(pinned(convolve, threads, x))[0]
+
+
+def _convolved_sizes(layers: Iterable[Layer]) -> Iterator[Size]:
+    """For each layer, the size of the latest convolution's output."""
+    size = 0, 0
+    for layer in layers:
+        if isinstance(layer, Convolutional):
+            size = layer.shape.width, layer.shape.height
+        yield size
 
 
 def _is_exact(layer: Layer) -> bool:
