@@ -82,8 +82,10 @@ class Batches(Dataset[Batch | DarknetError]):
 
         # A worker process has one thread. Without workers, the network's would be idle meanwhile.
         threads = torch.get_num_threads()
+        places = range(len(pixels))
+        filling = ahead(fill, places, len(places), threads) if threads > 1 else map(fill, places)
         try:
-            labels = list(ahead(fill, range(len(pixels)), depth=len(pixels), threads=threads))
+            labels = list(filling)
         except DarknetError as error:
             return error  # Raised in a worker, it would gain a traceback.
         return Batch(torch.from_numpy(pixels), numbered_truth(labels))

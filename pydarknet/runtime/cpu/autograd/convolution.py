@@ -1,6 +1,6 @@
 """A convolution in training: its output, and the gradients of its input and its weights.
 
-The first two are detection's convolutions, whose weights are packed anew before each use.
+At stride 1, the first two are detection's convolutions. Weights are packed anew before each use.
 """
 
 import sys
@@ -148,9 +148,9 @@ def _mirrored(layer: Convolutional, dtype: torch.dtype, images: int) -> KernelCo
         layer.shape, filters=channels, size=layer.size, dilation=layer.dilation
     )
     stride = layer.strides[0]
-    return (
-        _quickest(mirrored, dtype, images) if stride == 1 else _Transposed(mirrored, dtype, stride)
-    )
+    if stride > 1:
+        return _Transposed(mirrored, dtype, stride)
+    return _quickest(mirrored, dtype, images)
 
 
 def _quickest(layer: Convolutional, dtype: torch.dtype, images: int) -> KernelConv:
