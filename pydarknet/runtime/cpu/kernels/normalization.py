@@ -12,12 +12,14 @@ from pydarknet.runtime.cpu.kernels.target import LANES
 from pydarknet.runtime.cpu.kernels.tracing import (
     Index,
     Variable,
+    as_int,
     ceil_div,
     loop,
+    maximum,
     minimum,
     spans,
 )
-from pydarknet.runtime.cpu.kernels.vectors import Floats
+from pydarknet.runtime.cpu.kernels.vectors import Floats, Pointer
 from pydarknet.runtime.cpu.kernels.worker import Worker
 
 _RUN_VALUES = 2048
@@ -35,6 +37,15 @@ class Norm(NamedTuple):
     activation: str
 
 
+class Running(NamedTuple):
+    """A norm's running statistics."""
+
+    mean: Buffer
+    variance: Buffer
+    totals: Buffer = None
+    """With CmBN, the iteration's sums so far: rows of means, of mean squares and of ones."""
+
+
 class _Column(NamedTuple):
     """One vector of channels, in a run of pixels."""
 
@@ -49,10 +60,16 @@ class _Column(NamedTuple):
     def pixels(self, *maps: Map) -> Iterator[list[Buffer]]:
         """Loop over the run, with a pointer into each map. The next run is prefetched."""
         for pixel in loop(self.start, self.stop):
-            places = [x.at(pixel) + self.c for x in maps]
-            for x, place in zip(maps, places, strict=True):
-                (place + _run_length(x) * x.pitch).prefetch()
-            yield places
+            for x in maps:
+                self._upcoming(x, pixel).prefetch()
+            yield [x.at(pixel) + self.c for x in maps]
+
+    def _upcoming(self, x: Map, pixel: Index) -> Pointer:
+        """One vector of the next run. A dense map's come in the order that memory serves best."""
+        length = _run_length(x)
+        if x.pitch > x.channels:
+            return x.at(pixel + length) + self.c
+        return x.at(self.start + length) + self.c * length + (pixel - self.start) * self.lanes
 
 
 def _run_length(x: Map) -> int:
@@ -89,15 +106,47 @@ def moments(worker: Worker, x: Map, sums: PartialSums) -> None:
             (row + x.channels + column.c).add(squares.value)
 
 
+def _gathered(totals: Pointer, step: Index, mean: Floats, square: Floats) -> tuple[Floats, Floats]:
+    """Add a mini-batch to CmBN's totals, and return the iteration's mean and variance so far."""
+    rows = [totals + n * step for n in range(3)]
+    for row, value in zip(rows, [mean, square, Floats.zeros(mean.lanes) + 1], strict=True):
+        row.add(value)
+    means, squares, count = (row.load(mean.lanes) for row in rows)
+    mean = means / count
+    return mean, (squares / count - mean * mean).at_least(0)
+
+
 @Kernel
-def finish_moments(worker: Worker, x: Map, statistics: Buffer) -> None:
-    """Turn the totals of `moments` into a row of means, and one of variances, in place."""
+def finish_moments(
+    worker: Worker,
+    first_pixel: Buffer,
+    channels: Dynamic,
+    count: Dynamic,
+    statistics: Buffer,
+    running: Running,
+    momentum: float,
+) -> None:
+    """Turn the totals of `moments` into a row of means and one of variances, in place.
+
+    It moves the running statistics towards them.
+    """
     for _ in worker.share(1):
-        for c, lanes in spans(x.channels, LANES):
-            places = statistics + c, statistics + x.channels + c
-            offset, squares = (place.load(lanes) / Floats.of(x.pixels, lanes) for place in places)
-            places[0].store((x.buffer + c).load(lanes) + offset)
-            places[1].store(squares - offset * offset)
+        for c, lanes in run_of(channels):
+            places = statistics + c, statistics + channels + c
+            pixels = Floats.of(count, lanes)
+            offset, squares = (place.load(lanes) / pixels for place in places)
+            mean = (first_pixel + c).load(lanes) + offset
+            variance = squares - offset * offset
+            correction = pixels / Floats.of(as_int(maximum(count - 1, 1)), lanes)
+            unbiased = variance * correction
+            if running.totals:
+                square = (variance + mean * mean) * correction
+                mean, variance = _gathered(running.totals + c, channels, mean, square)
+                unbiased = variance
+            places[0].store(mean)
+            places[1].store(variance)
+            for place, new in (running.mean + c, mean), (running.variance + c, unbiased):
+                place.add((new - place.load(lanes)) * momentum)
 
 
 @Kernel
@@ -139,10 +188,11 @@ def parameter_gradients(
 
 
 @Kernel
-def input_gradient(
-    worker: Worker, x: Map, gradient: Map, norm: Norm, totals: Buffer, out: Map
-) -> None:
-    """The gradient of `x`. With the parameters' `totals`, it flows through the statistics too."""
+def input_gradient(worker: Worker, x: Map, gradient: Map, norm: Norm, totals: Buffer) -> None:
+    """Replace `x` by its gradient. With the parameters' `totals`, it flows through the statistics.
+
+    Writing to another map would cost a read of that one too.
+    """
     for column in _own_columns(worker, x):
         mean, inverse, scale, bias = column.of(*norm[:4])
         of_bias = of_scale = Floats.zeros(column.lanes)
@@ -150,8 +200,8 @@ def input_gradient(
             share = (Floats.zeros(column.lanes) + 1) / Floats.of(x.pixels, column.lanes)
             of_bias, of_scale = (each * share for each in column.of(totals, totals + x.channels))
         factor = scale * inverse
-        for source, incoming, target in column.pixels(x, gradient, out):
+        for source, incoming in column.pixels(x, gradient):
             normal = (source.load(column.lanes) - mean) * inverse
             slope = derivative(normal * scale + bias, norm.activation)
             inner = incoming.load(column.lanes) * slope
-            target.store((inner - of_bias - normal * of_scale) * factor)
+            source.store((inner - of_bias - normal * of_scale) * factor)
