@@ -69,10 +69,12 @@ def class_numbers(classes: Classes, names: Sequence[str]) -> tuple[int, ...]:
     """Convert class names or numbers to class ids. A name that several classes share gives all."""
     if isinstance(classes, str | int):
         classes = [classes]
+    spelled = list(map(composed, names))
     numbers = []
     for wanted in map(str, classes):
-        if named := [n for n, name in enumerate(names) if composed(name) == composed(wanted)]:
-            numbers += named
+        spelling = composed(wanted)
+        if spelling in spelled:
+            numbers += [number for number, name in enumerate(spelled) if name == spelling]
         elif wanted.isdecimal() and int(wanted) < len(names):
             numbers.append(int(wanted))
         else:

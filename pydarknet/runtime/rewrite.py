@@ -51,7 +51,7 @@ def _fuse_residuals(graph: Graph, sources: Wiring, results: list[int]) -> None:
     """Fuse each shortcut into the convolution before it, which gains a second source."""
     readers = count_readers(sources, results)
     fused = {}
-    for layer in filter(_is_plain_sum, graph.layers):
+    for layer in filter(is_plain_sum, graph.layers):
         earlier, later = sorted(sources[layer.index])
         is_convolution = later >= 0 and type(graph.layers[later]) is Convolutional
         if is_convolution and readers[later] == 1:
@@ -66,7 +66,7 @@ def _pool_before_joining(graph: Graph, sources: Wiring, results: list[int]) -> N
     for layer in graph.layers:
         if type(layer) is MaxPool and not layer.maxpool_depth:
             (route,) = sources[layer.index]
-            if route >= 0 and _is_plain_join(graph.layers[route]) and readers[route] == 1:
+            if route >= 0 and is_plain_join(graph.layers[route]) and readers[route] == 1:
                 sources[layer.index] = sources[route]
                 sources[route] = []
 
@@ -84,11 +84,13 @@ def _passes_through(layer: Layer) -> bool:
     return isinstance(layer, Empty) and not layer.is_custom
 
 
-def _is_plain_join(layer: Layer) -> bool:
+def is_plain_join(layer: Layer) -> bool:
+    """Whether a layer is a route of whole maps."""
     return type(layer) is Route and layer.groups == 1
 
 
-def _is_plain_sum(layer: Layer) -> bool:
+def is_plain_sum(layer: Layer) -> bool:
+    """Whether a layer adds two maps of one shape, with no weights and no activation."""
     return (
         type(layer) is Shortcut
         and layer.activation == "linear"

@@ -102,8 +102,8 @@ class CocoJson(Reader):
     def samples(self, split: str, classes: int | None, findings: Findings) -> list[Sample]:
         path = self._files[split]
         document = self.document(split)
-        numbers = {name: number for number, name in enumerate(self.names() or ())}
         spelling = self._spellings()
+        numbers = {name: number for number, name in enumerate(dict.fromkeys(spelling.values()))}
         class_ids = {key: numbers[spelling[name]] for key, name in self.categories(split).items()}
         with _well_formed(path):
             pictures = document["images"]

@@ -10,14 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pydarknet.model.layers import Layer
-from pydarknet.model.layers.joins import Route
 from pydarknet.network import ModuleGraph, Step
 from pydarknet.runtime.cpu.gating import FLOOR, GatedConv
 from pydarknet.runtime.cpu.kernels.launch import recording
 from pydarknet.runtime.cpu.kernels.tape import Arenas, Tape
 from pydarknet.runtime.cpu.light_layers import LightLayer
 from pydarknet.runtime.cpu.memory import dense, empty_map
+from pydarknet.runtime.rewrite import is_plain_join
 
 _MOST_TAPES = 32
 Maps = dict[int, Tensor]
@@ -59,11 +58,6 @@ def run_parts(parts: Sequence[Part], live: Maps, wanted: Sequence[int]) -> list[
         for source in part.spent:
             del live[source]
     return [live[layer] for layer in wanted]
-
-
-def concatenates(layer: Layer) -> bool:
-    """Whether a layer is a route of whole maps."""
-    return isinstance(layer, Route) and layer.groups == 1
 
 
 def homes_in_routes(routes: Sequence[Step], maps: Maps, outside: Sequence[int]) -> Maps:
@@ -118,7 +112,7 @@ class _Recorder:
                 # At another size than the cfg's, a residual may need torch to expand it.
                 return functools.partial(self._results, homes={})
         light = [step for step in self.steps if isinstance(self.blocks[step.layer], LightLayer)]
-        routes = [step for step in light if concatenates(self.blocks[step.layer].layer)]
+        routes = [step for step in light if is_plain_join(self.blocks[step.layer].layer)]
         homes = homes_in_routes(routes, maps, outside=self.sources)
         return Tape.of(functools.partial(self._results, homes=homes), inputs, self.arenas)
 

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from pydarknet.model.layers import Shape
 from pydarknet.model.layers.dropout import Dropout
-from pydarknet.model.layers.joins import Shortcut
 from pydarknet.runtime.cpu.autograd.recorded import Node
 from pydarknet.runtime.cpu.autograd.stage import Pullback, TrainedLayer
 from pydarknet.runtime.cpu.kernels import maps
@@ -15,7 +14,7 @@ from pydarknet.runtime.cpu.kernels.arguments import Window, as_map
 from pydarknet.runtime.cpu.kernels.dropout import drop
 from pydarknet.runtime.cpu.kernels.target import LANES
 from pydarknet.runtime.cpu.light_layers import VectorMaxPool, VectorRoute
-from pydarknet.runtime.cpu.segments import concatenates
+from pydarknet.runtime.rewrite import is_plain_join, is_plain_sum
 
 
 class TrainedDropout(TrainedLayer):
@@ -80,7 +79,7 @@ class TrainedMaxPool(TrainedLayer):
 class TrainedRoute(TrainedLayer):
     """A route of whole maps. Their gradients are slices of its own."""
 
-    accepts = staticmethod(concatenates)
+    accepts = staticmethod(is_plain_join)
 
     def forward(self, nodes: list[Node], out: Tensor) -> tuple[Tensor, Pullback]:
         inputs = [x.value for x in nodes]
@@ -120,11 +119,7 @@ class TrainedSlice(TrainedLayer):
 class TrainedSum(TrainedLayer):
     """A shortcut that only adds, so both of its inputs get its own gradient."""
 
-    @staticmethod
-    def accepts(layer: Any) -> bool:
-        """Whether a layer adds two maps of one shape, with no weights and no activation."""
-        is_plain = type(layer) is Shortcut and layer.weights_type == "none"
-        return is_plain and layer.activation == "linear" and [*layer.inputs] == [layer.shape] * 2
+    accepts = staticmethod(is_plain_sum)
 
     def output_shape(self, *sources: Shape) -> Shape:
         if len(set(sources)) > 1:

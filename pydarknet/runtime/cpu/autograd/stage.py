@@ -12,8 +12,9 @@ from pydarknet.model.layers import Shape
 from pydarknet.network import Step
 from pydarknet.runtime.cpu.autograd.recorded import Backward, Node, Recorded
 from pydarknet.runtime.cpu.memory import dense, empty_map
-from pydarknet.runtime.cpu.segments import Maps, Part, concatenates, homes_in_routes
+from pydarknet.runtime.cpu.segments import Maps, Part, homes_in_routes
 from pydarknet.runtime.cpu.threads import exactly
+from pydarknet.runtime.rewrite import is_plain_join
 
 Pullback = Callable[[Tensor], None]
 """Calls the kernels that take the gradient of a layer's output to its inputs and parameters."""
@@ -100,5 +101,5 @@ class Stage(Part):
             shapes = (Shape(*maps[source].shape[1:]) for source in sources)
             shape = self._layers[layer].output_shape(*shapes)
             maps[layer] = empty_map(images, *shape, dtype=self._dtype)
-        routes = [step for step in self._steps if concatenates(self._layers[step.layer].layer)]
+        routes = [step for step in self._steps if is_plain_join(self._layers[step.layer].layer)]
         return maps | homes_in_routes(routes, maps, outside=self.sources)
