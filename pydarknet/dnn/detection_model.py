@@ -116,7 +116,8 @@ class DetectionModel:
         Boxes are left, top, width and height. Finding nothing gives three empty tuples.
         """
         least = np.float32(confThreshold)
-        rows = np.vstack([head[head[:, 4] >= least] for head in self.predict(frame)])
+        likely = [head[head[:, 4] >= least] for head in self.predict(frame)]
+        rows = np.vstack(likely)
         rows = rows[rows[:, 5:].max(1) >= least]
         class_ids = rows[:, 5:].argmax(1).astype(np.int32)
         scores = rows[:, 5:].max(1)

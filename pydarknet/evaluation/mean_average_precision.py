@@ -164,8 +164,10 @@ class MeanAveragePrecision:
         missed = np.flatnonzero(predicted == BACKGROUND)
         overlap, covered = _best_truth(found[false], labels[missed], same_class=False)
         claims = _first_claims(covered, overlap > self.iou)
-        actual[false[claims]] = labels[missed[covered[claims]], 0]
-        predicted[missed[covered[claims]]] = found.class_ids[false[claims]]
+        claimants = false[claims]
+        claimed = missed[covered[claims]]
+        actual[claimants] = labels[claimed, 0]
+        predicted[claimed] = found.class_ids[claimants]
         return Verdict(found, actual, labels, predicted, self.iou)
 
     def report(self) -> Report:
@@ -290,7 +292,8 @@ def _best_truth(
         part = slice(start, start + step)
         matrix = measure(torch.from_numpy(found.boxes[part, None]), truths).numpy()
         if same_class:
-            matrix = np.where(found.class_ids[part, None] == labels[:, 0], matrix, 0)
+            is_same = found.class_ids[part, None] == labels[:, 0]
+            matrix = np.where(is_same, matrix, 0)
         overlap[part] = matrix.max(1)
         truth[part] = matrix.argmax(1)
     return overlap, truth

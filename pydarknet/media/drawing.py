@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from pydarknet.media.images import size_of
-from pydarknet.ops.boxes import clip, pixel_windows
+from pydarknet.ops.boxes import clip, pixel_windows, sides
 from pydarknet.util.fonts import Lettering
 
 Colour = tuple[int, int, int]
@@ -63,7 +63,8 @@ def draw(
 
 def blur(canvas: np.ndarray, boxes: np.ndarray) -> np.ndarray:
     """Reduce each box of `canvas` to a few mean colours, in place, so that no detail can return."""
-    margins = _BLUR_MARGIN * np.tile(boxes[:, 2:] - boxes[:, :2], 2) * [-1, -1, 1, 1]
+    reach = _BLUR_MARGIN * sides(boxes)
+    margins = np.hstack([-reach, reach])
     for left, top, right, bottom in pixel_windows(boxes + margins, size_of(canvas)):
         patch = canvas[top:bottom, left:right]
         if patch.size:

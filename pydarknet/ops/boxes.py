@@ -55,7 +55,9 @@ def clip(boxes: np.ndarray, window: Rect) -> np.ndarray:
 def pixel_windows(boxes: np.ndarray, size: Size) -> np.ndarray:
     """The whole pixels that each box touches in an image of this size, as integer corners."""
     inside = clip(boxes, (0, 0, *size))
-    return np.hstack([np.floor(inside[:, :2]), np.ceil(inside[:, 2:])]).astype(int)
+    starts = np.floor(inside[:, :2])
+    stops = np.ceil(inside[:, 2:])
+    return np.hstack([starts, stops]).astype(int)
 
 
 def sides(boxes: Array) -> Array:
