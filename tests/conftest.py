@@ -16,6 +16,7 @@ import torch
 
 from pydarknet.model.cfg import Cfg
 from pydarknet.model.graph import Graph
+from pydarknet.training.history import History
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["PYDARKNET_DEVICE"] = "cpu"  # Only tests that name a GPU use one.
@@ -286,6 +287,19 @@ def scratch_directory(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     monkeypatch.setenv("PYDARKNET_MIRROR", (tmp_path / "no-mirror").as_uri())
+
+
+@pytest.fixture(autouse=True)
+def no_training_charts(request, monkeypatch):
+    """A chart takes longer than a short run, so only tests marked `charts` draw them."""
+    if not request.node.get_closest_marker("charts"):
+        monkeypatch.setattr(History, "write_chart", lambda *_: None)
+
+
+@pytest.fixture
+def brief_pruning(monkeypatch):
+    """For tests that do not judge which channels go."""
+    monkeypatch.setattr("pydarknet.training.pruning.IMAGES_PER_ROUND", 2)
 
 
 @pytest.fixture

@@ -138,7 +138,7 @@ def test_the_page_on_detecting(checkout, cli, tiny):
     assert all(map(os.path.getsize, ["sure.jpg", "tiny.onnx", "predictions/clip.mp4"]))
 
 
-def test_the_page_on_training(checkout, cli, tiny):
+def test_the_page_on_training(checkout, cli, tiny, brief_pruning):
     cli("download", "yolov4-tiny")
     cli("convert", *tiny, "tiny.conv.29")
     run_commands(page("docs/training.md"), cli)

@@ -60,6 +60,7 @@ WRITERS = {
 }
 
 
+@pytest.mark.charts
 @pytest.mark.parametrize("writer", WRITERS)
 def test_full_disk_spares_earlier_files(writer, cli, shapes_data):
     """A cap on file size makes writes fail partway, as a full disk does."""

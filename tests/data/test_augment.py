@@ -2,6 +2,7 @@
 
 import itertools
 
+import cv2
 import numpy as np
 import pytest
 from conftest import graph_of
@@ -13,7 +14,7 @@ SIZE = 160, 96
 
 
 def source_of(pixels, label):
-    mean_colour = pixels.mean((0, 1)).round().astype(np.uint8)
+    mean_colour = np.round(cv2.mean(pixels)[: pixels.shape[2]]).astype(np.uint8)
     return Original(
         pixels.shape[1::-1], np.array([label]), lambda _: Decoded(pixels, 1, mean_colour)
     )

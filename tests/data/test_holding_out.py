@@ -92,7 +92,6 @@ def test_a_run_from_before_groups_keeps_its_split(monkeypatch):
         return {"map": 1, "ap": 1}
 
     monkeypatch.setattr(loop, "validate", validate)
-    monkeypatch.setattr("pydarknet.training.history.History.write_chart", lambda *_: None)
     trained = train("set.data", SMALL, recipe="fast", iterations=1, batch=2)
     assert measured[-1] == {f"frame_{n}" for n in range(16, 20)}
     assert kept_groups("backup", None)

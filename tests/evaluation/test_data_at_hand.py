@@ -24,9 +24,10 @@ def test_a_coco_model_on_people_only(shared, tiny):
         Path("valid", sample.path.name).write_bytes(sample.path.read_bytes())
         np.savetxt(f"valid/{sample.path.stem}.txt", sample.labels[sample.labels[:, 0] == 0])
     Path("valid/classes.txt").write_text("Person")
-    (ours,) = evaluate(".", *tiny).classes
-    person = evaluate(whole, *tiny).classes[0]
+    (ours,) = evaluate(".", *tiny, size=128).classes
+    person = evaluate(whole, *tiny, size=128).classes[0]
     assert (ours.ap, ours.truths) == (pytest.approx(person.ap), person.truths)
+    assert ours.ap > 0.1
 
 
 def test_mean_over_the_classes_that_are_present(cli, shapes_data):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import REFERENCE, SHAPES
+from conftest import REFERENCE, SHAPES, slow
 from PIL import Image
 
 from pydarknet import Detections, Detector, evaluate
@@ -41,7 +41,7 @@ def reference_case(number, shared):
     )
 
 
-@pytest.mark.parametrize("number", range(5))
+@pytest.mark.parametrize("number", [*range(4), slow(4)])
 def test_darknets_map(number, shared):
     case, report = reference_case(number, shared)
     assert report.map == pytest.approx(case["map"], abs=0.001)

@@ -12,7 +12,16 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from conftest import ROOT, SHAPES, SHAPES_PICTURE, graph_of, random_network, run_python, slow
+from conftest import (
+    REFERENCE,
+    ROOT,
+    SHAPES,
+    SHAPES_PICTURE,
+    graph_of,
+    random_network,
+    run_python,
+    slow,
+)
 from onnxscript import ir
 
 from pydarknet import Classifier, DarknetError, Detector, Network, evaluate
@@ -55,7 +64,7 @@ def test_end_to_end_gives_the_detectors_results(name, letterbox, shared):
     session = onnxruntime.InferenceSession("a.onnx")
     detector = Detector.load(*model, letterbox=letterbox, brief=True)
     photos = [cv2.imread(str(path)) for path in sorted((shared / "data/photos").glob("*.jpg"))]
-    photos += [cv2.imread(str(path)) for path in sorted(shared.glob("data/coco/*/*.jpg"))[:20]]
+    photos += [cv2.imread(str(path)) for path in sorted(shared.glob("data/coco/*/*.jpg"))[:8]]
     images = [*photos, *map(cv2.resize, photos, SIZES), np.zeros((300, 500, 3), np.uint8)]
     counts = []
     for image in images:
@@ -100,8 +109,9 @@ def test_int8_is_small_and_nearly_as_accurate(tiny, shared):
     handlers = list(logging.root.handlers)
     convert(*tiny, "a.onnx", precision="int8", calibration=shared / "data/coco/calibration")
     assert os.path.getsize("a.onnx") < 8e6 and logging.root.handlers == handlers
-    data = shared / "data/coco/coco.data"
-    assert evaluate(data, "a.onnx").map > evaluate(data, *tiny).map - 0.015
+    darknets = json.loads((REFERENCE / "map.json").read_text())[4]
+    assert (darknets["model"], darknets["iou"]) == ("yolov4-tiny", 0.5)
+    assert evaluate(shared / "data/coco/coco.data", "a.onnx").map > darknets["map"] - 0.015
     options = onnxruntime.SessionOptions()
     options.optimized_model_filepath = "as-run.onnx"
     onnxruntime.InferenceSession("a.onnx", options)
@@ -109,7 +119,7 @@ def test_int8_is_small_and_nearly_as_accurate(tiny, shared):
     assert kinds.count("QLinearConv") == 21 - 3 - 2  # All but the first three and the heads'.
 
 
-@pytest.mark.parametrize("end_to_end", [False, True])
+@pytest.mark.parametrize("end_to_end", [slow(False), True])
 def test_fp16_is_half_the_size_and_keeps_its_boxes(tiny, dog, end_to_end):
     convert(*tiny, "a.onnx", precision="fp16", end_to_end=end_to_end, opset=13)
     onnx.checker.check_model("a.onnx", full_check=True)

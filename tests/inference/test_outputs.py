@@ -121,6 +121,7 @@ def test_lines_show_on_their_own_colour():
     assert (across == 0).all(1).sum() == 2
 
 
+@pytest.mark.charts
 @pytest.mark.parametrize(
     ("mine", "command"),
     [

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import SHAPES, write_video
+from conftest import SHAPES, slow, write_video
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import linear_sum_assignment
@@ -113,7 +113,12 @@ def agreement(detector, video, every=1):
 
 
 @pytest.mark.parametrize(
-    "name", ["car-detection", pytest.param("one-by-one-person-detection", marks=pytest.mark.slow)]
+    ("name", "size"),
+    [
+        ("car-detection", "256x160"),
+        slow("car-detection", 416),
+        slow("one-by-one-person-detection", 416),
+    ],
 )
-def test_ids_agree_with_the_reference_on_real_footage(name, shared, tiny):
-    assert agreement(Detector(*tiny), shared / f"data/videos/{name}.mp4") >= 0.95
+def test_ids_agree_with_the_reference_on_real_footage(name, size, shared, tiny):
+    assert agreement(Detector(*tiny, size=size), shared / f"data/videos/{name}.mp4") >= 0.95

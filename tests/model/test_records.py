@@ -29,7 +29,8 @@ def assert_matches(output, expected, index):
 
 LARGE_VARIANTS = (
     "yolov4-p5 yolov4-p6 yolov4-csp-x-mish yolov4x-mish yolov4-csp-swish yolov4_new yolov4-custom "
-    "cd53paspp-gamma yolov3-openimages yolov3-voc densenet201"
+    "cd53paspp-gamma yolov3-openimages yolov3-voc densenet201 csdarknet53-omega resnet152_trident "
+    "Gaussian_yolov3_BDD yolov7"
 ).split()
 
 

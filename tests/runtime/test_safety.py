@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, SHAPES, SHAPES_PICTURE, copy_folder, engine_of, run_python
+from conftest import ROOT, SHAPES, SHAPES_PICTURE, copy_folder, engine_of, run_python, slow
 
 from pydarknet import DarknetError
 from pydarknet.zoo.loading import load_weights
@@ -84,9 +84,11 @@ def test_a_broken_private_call_is_said_once(breakage, culprit, detector):
     assert culprit in warning and "slower" in warning
 
 
-def test_ci_fails_without_the_kernels():
+@pytest.mark.parametrize(("ci", "status"), [slow("", 0), ("1", 1)])
+def test_ci_fails_without_the_kernels(ci, status):
     Path("broken.py").write_text("import llvmlite.binding as llvm\ndel llvm.create_mcjit_compiler")
     test = f"{__file__}::test_size_that_the_strides_cannot_take"
-    for ci, status in (("", 0), ("1", 1)):
-        environment = os.environ | {"CI": ci}
-        run_python("-m", "pytest", "-p", "broken", test, env=environment, status=status)
+    environment = os.environ | {"CI": ci}
+    flags = "-rs", "-p", "broken", "--basetemp", "own"  # Or it would clear up after earlier runs.
+    done = run_python("-m", "pytest", *flags, test, env=environment, status=status)
+    assert "needs our kernels" in done.stdout

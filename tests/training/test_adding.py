@@ -22,7 +22,6 @@ from conftest import (
 from pydarknet import DarknetError, Decoder, Detector, Network, evaluate, train
 from pydarknet.model.weights import Weights
 from pydarknet.training.adding import added
-from pydarknet.training.history import History
 from pydarknet.zoo.loading import load_graph, load_weights
 
 KNOWN = load_weights(SHAPES).names
@@ -106,8 +105,7 @@ def test_learns_new_classes_keeps_the_old_and_repeats(cli):
     assert_keeps(["backup"], [again.cfg, again.weights])
 
 
-def test_resumes_with_darknets_decay_and_random_sizes(shapes, monkeypatch):
-    monkeypatch.setattr(History, "write_chart", lambda *_: None)  # It takes most of the time.
+def test_resumes_with_darknets_decay_and_random_sizes(shapes):
     cfg, weights = shapes
     cfg.write_text(
         load_graph(cfg).edited({load_graph(cfg).heads[-1].index: {"random": 1}}).cfg.text

@@ -11,7 +11,18 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from conftest import ROOT, SHAPES, SMALL, copy_folder, every, posix_only, run_python, same, variant
+from conftest import (
+    ROOT,
+    SHAPES,
+    SMALL,
+    copy_folder,
+    every,
+    posix_only,
+    run_python,
+    same,
+    slow,
+    variant,
+)
 
 from pydarknet import DarknetError, Network, train
 from pydarknet.model.formats.pt import read_pt
@@ -79,6 +90,7 @@ def test_any_other_failure_saves_too(shapes_data, before_iteration):
     assert saved_iteration() == 3
 
 
+@pytest.mark.charts
 @pytest.mark.parametrize("held", ["small_metrics.csv", "small_chart.png", "chart.png"])
 def test_report_that_another_program_holds(shapes_data, monkeypatch, caplog, held):
     replace = Path.replace
@@ -112,7 +124,7 @@ except BaseException as error:
 """
 
 
-@pytest.mark.parametrize("error", ["RuntimeError", "KeyboardInterrupt"])
+@pytest.mark.parametrize("error", ["RuntimeError", slow("KeyboardInterrupt")])
 def test_failure_ends_the_workers(shapes_data, error):
     command = [sys.executable, "-c", FAILING_SCRIPT.format(error=error), shapes_data, SMALL]
     process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)

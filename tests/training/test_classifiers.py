@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import dataset_of, graph_of, random_network, same, samples_of
+from conftest import dataset_of, graph_of, random_network, same, samples_of, slow
 
 from pydarknet import Classifier, DarknetError, Loss, Network, TrainingSet, evaluate, train
 from pydarknet.data.training_set import Scenes
@@ -138,8 +138,13 @@ def test_a_mixed_labels_share_is_that_of_its_pixels(mixing, folders):
     assert min(counts) == 1 < max(counts)
 
 
-@pytest.mark.parametrize("recipe", ["darknet", "fast"])
-@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize(
+    ("ending", "recipe"),
+    [
+        *(("convolution", "darknet"), slow("convolution", "fast")),
+        *(slow("connected", "darknet"), ("connected", "fast")),
+    ],
+)
 def test_learns_from_folders_and_resumes(ending, recipe, folders, cli):
     Path("a.cfg").write_text(graph_of(f"{CONV} {ENDINGS[ending]}", f"{NET} angle=7").cfg.text)
     printed = cli("train", folders, "a.cfg", "--recipe", recipe, "--iterations", 200).out

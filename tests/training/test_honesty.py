@@ -157,7 +157,7 @@ def test_a_finished_run_survives_going_on_from_its_checkpoint(checkpoint, shapes
         assert same(f"before/small_{name}", f"backup/small-earlier-1/small_{name}")
 
 
-def test_a_source_named_like_a_checkpoint_is_pruned(shapes, shapes_data):
+def test_a_source_named_like_a_checkpoint_is_pruned(shapes, shapes_data, brief_pruning):
     cfg = shapes[0].rename("m-1.1.cfg")
     trained = train(shapes_data, cfg, shapes[1].rename("m-1_last.weights"), prune=0.5, **BRIEFLY)
     assert trained.pruning.after.flops <= 0.5 * trained.pruning.before.flops

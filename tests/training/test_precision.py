@@ -35,7 +35,6 @@ def test_the_recipe_chooses_and_a_resumed_run_keeps_it(shapes_data, cli, monkeyp
         TrainStep, "_mini_batch", lambda step, *_: used.append(step.dtype) or torch.ones(4)
     )
     monkeypatch.setattr("pydarknet.training.loop.Loop._measures_now", lambda _: False)
-    monkeypatch.setattr("pydarknet.training.history.History.write_chart", lambda *_: None)
 
     def run(options, has_bf16=True):
         monkeypatch.setattr(onednn, "has_bf16", lambda: has_bf16)

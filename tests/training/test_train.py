@@ -82,6 +82,7 @@ def test_fp16_loss_scaling_leaves_the_update_as_it_is(is_overflowing, monkeypatc
         )
 
 
+@pytest.mark.charts
 def test_files_of_a_run(cli, shapes_data):
     every(shapes_data, saveweights=4)
     log = cli("train", shapes_data, SMALL, "--size", "64x32").err
@@ -185,7 +186,7 @@ def test_killed_at_random_moments(shapes_data, extra, recipe):
 
 
 @posix_only
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("stop", [slow(signal.SIGINT), signal.SIGTERM])
 def test_signal_saves_first(shapes_data, stop):
     process = start(shapes_data, SMALL, "--iterations", "100000", "--batch", "8", "--workers", "1")
     wait_for(process, "1/100000")

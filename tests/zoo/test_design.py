@@ -48,7 +48,7 @@ OPTIONS = [
     slow(
         "yolov3 --depths 1,1,1,1,1 --masks 3,3,4 --attention dam --dilated --spp --neck pan --csp"
     ),
-    "yolov4 --depths 1,1,1,1,1 --scales 4 --attention cbam --neck fpn --no-spp --no-csp",
+    slow("yolov4 --depths 1,1,1,1,1 --scales 4 --attention cbam --neck fpn --no-spp --no-csp"),
 ]
 
 
@@ -153,7 +153,10 @@ def test_attention_follows_its_formula(kind):
 
 @pytest.mark.parametrize(
     "changes",
-    [{"attention": kind} for kind in ATTENTION] + [{"dense": True, "dilated": True}],
+    [
+        {"attention": "cbam", "dense": True, "dilated": True},
+        *(slow({"attention": kind}) for kind in ATTENTION),
+    ],
     ids=str,
 )
 def test_carry_over_keeps_accuracy(changes, shared, tiny):
