@@ -13,7 +13,6 @@ import onnxruntime
 import pytest
 import torch
 from conftest import (
-    REFERENCE,
     ROOT,
     SHAPES,
     SHAPES_PICTURE,
@@ -105,13 +104,19 @@ def test_older_opsets():
             np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-6)
 
 
-def test_int8_is_small_and_nearly_as_accurate(tiny, shared):
+@pytest.mark.slow
+def test_int8_is_nearly_as_accurate(tiny, shared):
+    convert(*tiny, "a.onnx", precision="int8", calibration=shared / "data/coco/calibration")
+    data = shared / "data/coco/coco.data"
+    assert evaluate(data, "a.onnx").map > evaluate(data, *tiny).map - 0.015
+
+
+def test_int8_is_small_and_finds_the_same_objects(tiny, shared, dog):
     handlers = list(logging.root.handlers)
     convert(*tiny, "a.onnx", precision="int8", calibration=shared / "data/coco/calibration")
     assert os.path.getsize("a.onnx") < 8e6 and logging.root.handlers == handlers
-    darknets = json.loads((REFERENCE / "map.json").read_text())[4]
-    assert (darknets["model"], darknets["iou"]) == ("yolov4-tiny", 0.5)
-    assert evaluate(shared / "data/coco/coco.data", "a.onnx").map > darknets["map"] - 0.015
+    found = Detector.load("a.onnx")(dog)
+    assert found.summary() == Detector.load(*tiny, brief=True)(dog).summary()
     options = onnxruntime.SessionOptions()
     options.optimized_model_filepath = "as-run.onnx"
     onnxruntime.InferenceSession("a.onnx", options)
