@@ -151,12 +151,13 @@ def classify(arguments: Sequence[str], top: int, **settings: Any) -> None:
     inputs = expand(given)
     classifier = Classifier.load(cfg, weights, brief=jobs.is_brief(inputs), **settings)
     failures = jobs.Failures()
-    for path in inputs:
-        with failures.reported():
-            if not isinstance(path, Path):
-                raise DarknetError(f"{path.name} is a video, and classify takes images.")
-            lines = [f"  {score:7.2%}  {name}" for name, score, _ in classifier(path, top)]
-            click.echo("\n".join([f"{path}:", *lines]))
+    for video in inputs:
+        if not isinstance(video, Path):
+            failures.report(DarknetError(f"{video.name} is a video, and classify takes images."))
+    paths = [each for each in inputs if isinstance(each, Path)]
+    for path, guesses in classifier.in_files(paths, top, failures.report):
+        lines = [f"  {score:7.2%}  {name}" for name, score, _ in guesses]
+        click.echo("\n".join([f"{path}:", *lines]))
     failures.exit_if_any()
 
 

@@ -25,6 +25,10 @@ class Guess(NamedTuple):
     """The class's number, counted from 0."""
 
 
+Labelled = tuple[str, list[Guess]]
+"""An image file's path, and its likeliest classes."""
+
+
 class Classifier(Predictor):
     """Classifies whole images with a Darknet classifier.
 
@@ -62,8 +66,6 @@ class Classifier(Predictor):
             top: How many classes to return for each image.
             rgb: Whether NumPy arrays are RGB rather than BGR.
         """
-        if top < 0:
-            raise DarknetError(f"top is a number of classes, not {top}.")
         if isinstance(image, Tensor):
             return self(from_tensor(image), top, rgb=True)
         if isinstance(image, list | tuple):
@@ -90,10 +92,32 @@ class Classifier(Predictor):
 
         return scheduling.handled(scheduling.each_result(self.runner, start, read, images))
 
+    def in_files(
+        self, paths: Iterable[PathLike], top: int = 5, on_error: scheduling.OnError | None = None
+    ) -> Iterator[Labelled]:
+        """Yield each image file's path and its likeliest classes, working in batches.
+
+        Args:
+            paths: The image files.
+            top: How many classes to give for each image.
+            on_error: Is given the error for each file that cannot be read, which is then skipped.
+                Without it, the error is raised.
+        """
+
+        def start(batch: Sequence[Input], slots: int) -> Callable[[], Iterable[Labelled]]:
+            sources = [str(item.source) for item in batch]
+            guesses = [self._guesses(row, top) for row in self._run(batch)]
+            return lambda: zip(sources, guesses, strict=True)
+
+        results = scheduling.each_result(self.runner, start, self._read_file, paths)
+        return scheduling.handled(results, on_error)
+
     def _run(self, batch: Sequence[Input]) -> np.ndarray:
         images = [item.pixels for item in batch]
         return self.runner.probabilities(images, list(map(self._fit, images)))
 
     def _guesses(self, probabilities: np.ndarray, top: int) -> list[Guess]:
+        if top < 0:
+            raise DarknetError(f"top is a number of classes, not {top}.")
         best = np.argsort(-probabilities, kind="stable")[:top].tolist()
         return [Guess(self.names[n], float(probabilities[n]), n) for n in best]

@@ -233,11 +233,8 @@ class Detector(Predictor):
         """
 
         def read(path: PathLike) -> Input | DarknetError:
-            try:
-                item = Input.of(path, self.read(path))
-            except DarknetError as error:
-                return error
-            return item.keeping_pixels() if keep_pixels else item
+            item = self._read_file(path)
+            return item.keeping_pixels() if keep_pixels and isinstance(item, Input) else item
 
         return self._each(criteria, read, paths, on_error)
 

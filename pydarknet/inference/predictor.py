@@ -9,6 +9,7 @@ import numpy as np
 
 from pydarknet.errors import DarknetError
 from pydarknet.inference.calibration import calibrated
+from pydarknet.inference.inputs import Input
 from pydarknet.inference.runners import Runner, runner_for
 from pydarknet.media import images, sources
 from pydarknet.media.images import Picture, size_of
@@ -109,6 +110,13 @@ class Predictor:
         It is not resized. `rgb` says that an input array is RGB rather than BGR.
         """
         return images.to_pixels(image, self.info.channels, rgb=rgb, levels=self.levels)
+
+    def _read_file(self, path: files.PathLike) -> Input | DarknetError:
+        """Decode an image file. An error is returned, so that the rest of its batch still runs."""
+        try:
+            return Input.of(path, self.read(path))
+        except DarknetError as error:
+            return error
 
     def _fit(self, pixels: np.ndarray) -> Fit:
         return fit_for(self.info, size_of(pixels))

@@ -21,6 +21,7 @@ from conftest import (
     random_network,
     references,
     run_python,
+    write_video,
 )
 from PIL import Image
 
@@ -253,6 +254,24 @@ def test_classify(cli):
     ]
     assert "pydarknet classify" in cli("detect", "c.cfg", "c.weights", "a.png", status=1).err
     assert "pydarknet detect" in cli("classify", SHAPES, "a.png", status=1).err
+
+
+@pytest.mark.parametrize("threads", [1, 3], indirect=True)
+def test_classify_keeps_its_order_and_goes_on_after_what_it_cannot_read(cli, threads):
+    Path("c.cfg").write_text(cfg_text("[avgpool] [softmax]"))
+    Network.load("c.cfg").save("c.weights")
+    Path("c.names").write_text("red\ngreen\nblue")
+    colours = {"red": (0, 0, 255), "green": (0, 255, 0), "blue": (255, 0, 0)}
+    names = np.random.default_rng(0).choice(list(colours), 30)
+    expected = {f"{n}.png": name for n, name in enumerate(names)}
+    for path, name in expected.items():
+        cv2.imwrite(path, np.full((20, 30, 3), colours[name], np.uint8))
+    Path("7.png").write_text("not a picture")
+    sources = [write_video("clip.mp4", 1), *expected]
+    printed = cli("classify", "c.cfg", "c.weights", *sources, "--top", 1, status=1)
+    del expected["7.png"]
+    assert printed.out == "".join(f"{a}:\n   57.61%  {b}\n" for a, b in expected.items())
+    assert "7.png" in printed.err and "clip.mp4 is a video" in printed.err
 
 
 def test_help_and_info_leave_torch_alone():
