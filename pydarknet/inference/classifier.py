@@ -66,6 +66,7 @@ class Classifier(Predictor):
             top: How many classes to return for each image.
             rgb: Whether NumPy arrays are RGB rather than BGR.
         """
+        _check_top(top)
         if isinstance(image, Tensor):
             return self(from_tensor(image), top, rgb=True)
         if isinstance(image, list | tuple):
@@ -103,6 +104,7 @@ class Classifier(Predictor):
             on_error: Is given the error for each file that cannot be read, which is then skipped.
                 Without it, the error is raised.
         """
+        _check_top(top)
 
         def start(batch: Sequence[Input], slots: int) -> Callable[[], Iterable[Labelled]]:
             sources = [str(item.source) for item in batch]
@@ -117,7 +119,10 @@ class Classifier(Predictor):
         return self.runner.probabilities(images, list(map(self._fit, images)))
 
     def _guesses(self, probabilities: np.ndarray, top: int) -> list[Guess]:
-        if top < 0:
-            raise DarknetError(f"top is a number of classes, not {top}.")
         best = np.argsort(-probabilities, kind="stable")[:top].tolist()
         return [Guess(self.names[n], float(probabilities[n]), n) for n in best]
+
+
+def _check_top(top: int) -> None:
+    if top < 0:
+        raise DarknetError(f"top is a number of classes, not {top}.")

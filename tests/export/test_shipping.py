@@ -12,15 +12,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from conftest import (
-    ROOT,
-    SHAPES,
-    SHAPES_PICTURE,
-    graph_of,
-    random_network,
-    run_python,
-    slow,
-)
+from conftest import ROOT, SHAPES, SHAPES_PICTURE, graph_of, random_network, run_python, slow
 from onnxscript import ir
 
 from pydarknet import Classifier, DarknetError, Detector, Network, evaluate
@@ -63,7 +55,7 @@ def test_end_to_end_gives_the_detectors_results(name, letterbox, shared):
     session = onnxruntime.InferenceSession("a.onnx")
     detector = Detector.load(*model, letterbox=letterbox, brief=True)
     photos = [cv2.imread(str(path)) for path in sorted((shared / "data/photos").glob("*.jpg"))]
-    photos += [cv2.imread(str(path)) for path in sorted(shared.glob("data/coco/*/*.jpg"))[:8]]
+    photos += [cv2.imread(str(path)) for path in sorted(shared.glob("data/coco/*/*.jpg"))[:20]]
     images = [*photos, *map(cv2.resize, photos, SIZES), np.zeros((300, 500, 3), np.uint8)]
     counts = []
     for image in images:

@@ -237,10 +237,14 @@ def test_names_stay_text(cli):
     assert all(name in printed for name in names)
 
 
-def test_classify(cli):
+@pytest.fixture
+def colour_classifier():
     Path("c.cfg").write_text(cfg_text("[avgpool] [softmax]"))
     Network.load("c.cfg").save("c.weights")
     Path("c.names").write_text("red\ngreen\nblue")
+
+
+def test_classify(cli, colour_classifier):
     picture = np.zeros((40, 200, 3), np.uint8)
     picture[..., 0] = 255
     picture[:, 70:130] = (0, 0, 255)  # Only the centre is red.
@@ -256,11 +260,15 @@ def test_classify(cli):
     assert "pydarknet detect" in cli("classify", SHAPES, "a.png", status=1).err
 
 
+def test_a_negative_top_is_refused_before_any_image(colour_classifier):
+    classifier = Classifier.load("c.cfg", "c.weights")
+    for call in (classifier, classifier.in_files):
+        with pytest.raises(DarknetError, match="top is a number of classes"):
+            call([], -1)
+
+
 @pytest.mark.parametrize("threads", [1, 3], indirect=True)
-def test_classify_keeps_its_order_and_goes_on_after_what_it_cannot_read(cli, threads):
-    Path("c.cfg").write_text(cfg_text("[avgpool] [softmax]"))
-    Network.load("c.cfg").save("c.weights")
-    Path("c.names").write_text("red\ngreen\nblue")
+def test_classify_keeps_its_order_and_goes_on_after_bad_files(cli, threads, colour_classifier):
     colours = {"red": (0, 0, 255), "green": (0, 255, 0), "blue": (255, 0, 0)}
     names = np.random.default_rng(0).choice(list(colours), 30)
     expected = {f"{n}.png": name for n, name in enumerate(names)}

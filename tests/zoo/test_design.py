@@ -155,6 +155,7 @@ def test_attention_follows_its_formula(kind):
     "changes",
     [
         {"attention": "cbam", "dense": True, "dilated": True},
+        slow({"dense": True, "dilated": True}),
         *(slow({"attention": kind}) for kind in ATTENTION),
     ],
     ids=str,

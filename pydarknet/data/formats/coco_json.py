@@ -103,7 +103,7 @@ class CocoJson(Reader):
         path = self._files[split]
         document = self.document(split)
         spelling = self._spellings()
-        numbers = {name: number for number, name in enumerate(dict.fromkeys(spelling.values()))}
+        numbers = {name: number for number, name in enumerate(self.names() or ())}
         class_ids = {key: numbers[spelling[name]] for key, name in self.categories(split).items()}
         with _well_formed(path):
             pictures = document["images"]
